@@ -1,0 +1,3 @@
+from amgn.cli import app
+
+app(prog_name="amgn")

@@ -1,0 +1,95 @@
+"""The settings that a saved model carries. Defaults are the paper's."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from amgn_kernels import MAX_NODES
+
+Group = Literal["ee", "es", "ss"]
+Positive = Annotated[int, Field(ge=1)]
+Probability = Annotated[float, Field(ge=0, lt=1)]
+
+SCRATCH = "scratch"  # In place of an encoder's name: a small random one, with no download.
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def describe(error: ValidationError) -> str:
+    """One clause for each refused setting."""
+    return "; ".join(
+        ": ".join(
+            filter(
+                None,
+                [
+                    ".".join(map(str, fault["loc"])),
+                    "no such setting"
+                    if fault["type"] == "extra_forbidden"
+                    else fault["msg"].removeprefix("Value error, "),
+                ],
+            )
+        )
+        for fault in error.errors()
+    )
+
+
+def _split_commas(value: Any) -> Any:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+class EncoderConfig(Settings):
+    encoder: str = Field(default="FacebookAI/roberta-large", min_length=1)
+    max_length: int = Field(default=512, ge=32)
+    attention_dropout: Probability | None = None  # None keeps the encoder's own.
+
+
+class SelectorConfig(EncoderConfig):
+    top_k: Positive = 3
+
+
+class GraphConfig(Settings):
+    mentions: str = Field(default="hf:dslim/bert-base-NER", pattern=r"^(rules|spacy:.+|hf:.+)$")
+    plus: bool = False  # AMGN+'s two changes to the relations.
+    max_entities: Positive = 80
+    max_sentences: Positive = 30
+
+    @property
+    def max_nodes(self) -> int:
+        return self.max_entities + self.max_sentences
+
+    @model_validator(mode="after")
+    def _fits_the_kernels(self) -> Self:
+        if self.max_nodes > MAX_NODES:
+            raise ValueError(f"max_entities + max_sentences must be at most {MAX_NODES}")
+        return self
+
+
+class ReaderConfig(EncoderConfig):
+    node_dim: Positive = 300  # Not in the paper; DFGN's default.
+    hops: int = Field(default=2, ge=0)
+    update_order: Annotated[tuple[Group, ...], BeforeValidator(_split_commas)] = ("ee", "es", "ss")
+    simultaneous: bool = False
+    projection: Literal["group", "global", "none"] = "group"
+    reformulate: Literal["sentences", "entities", "all", "none"] = "sentences"
+    dropout: Probability = 0.3
+    support_weight: float = Field(default=5.0, ge=0)
+    max_answer_tokens: Positive = 16
+    support_threshold: Probability = 0.5
+    # The rest are not in the paper; they help when there is little training data.
+    normalize_nodes: bool = False
+    encoder_heads: bool = False
+    cited_paragraphs: Positive | None = None
+
+    @model_validator(mode="after")
+    def _groups_are_distinct(self) -> Self:
+        if not self.update_order or len(set(self.update_order)) < len(self.update_order):
+            raise ValueError("update_order must name at least one group, and each at most once")
+        return self
+
+
+class ModelConfig(Settings):
+    selector: SelectorConfig = SelectorConfig()
+    graph: GraphConfig = GraphConfig()
+    reader: ReaderConfig = ReaderConfig()

@@ -1,0 +1,1 @@
+"""From files to examples, features and batches."""

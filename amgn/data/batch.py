@@ -1,0 +1,70 @@
+"""Features -> padded tensors (B questions, L tokens, N nodes, S sentence slots)."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from amgn.config import GraphConfig
+from amgn.data.features import Features, Pair
+
+
+class TokenBatch(NamedTuple):
+    input_ids: Tensor  # (B, L)
+    type_ids: Tensor  # (B, L)
+    mask: Tensor  # (B, L) bool
+
+
+class PairBatch(NamedTuple):
+    tokens: TokenBatch
+    relevant: Tensor  # (B,)
+
+
+class Batch(NamedTuple):
+    tokens: TokenBatch
+    question_mask: Tensor  # (B, L) bool
+    context_mask: Tensor  # (B, L) bool
+    spans: Tensor  # (B, N, 2) token ranges, entities then sentences; empty for an unused slot
+    edges: Tensor  # (B, N, N) uint8
+    support: Tensor  # (B, S)
+    answer: Tensor  # (B, 3) type, first token, last token
+
+
+def _pad(rows: Sequence[list[int]], value: int) -> Tensor:
+    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value)
+
+
+def _tokens(rows: Sequence[Features] | Sequence[Pair], device: torch.device) -> TokenBatch:
+    ids = _pad([row.input_ids for row in rows], -1).to(device)
+    return TokenBatch(ids, _pad([row.type_ids for row in rows], 0).to(device), ids >= 0)
+
+
+def collate_pairs(rows: Sequence[Pair], device: torch.device) -> PairBatch:
+    return PairBatch(_tokens(rows, device), torch.tensor([row.relevant for row in rows], device=device))
+
+
+def collate(rows: Sequence[Features], graph: GraphConfig, device: torch.device) -> Batch:
+    size, nodes = len(rows), graph.max_nodes
+    spans = torch.zeros(size, nodes, 2, dtype=torch.long)
+    edges = torch.zeros(size, nodes * nodes, dtype=torch.uint8)
+    support = torch.zeros(size, graph.max_sentences, dtype=torch.long)
+    for b, row in enumerate(rows):
+        entities = torch.tensor([row.entity_start, row.entity_end]).T
+        sentences = torch.tensor([row.sentence_start, row.sentence_end]).T
+        spans[b, : len(entities)] = entities
+        spans[b, graph.max_entities : graph.max_entities + len(sentences)] = sentences
+        edges[b, row.edge_cells] = torch.tensor(row.edge_bits, dtype=torch.uint8)
+        support[b, : len(row.support)] = torch.tensor(row.support)
+    context = _pad([row.token_paragraph for row in rows], -1) >= 0
+    question = span_mask(torch.tensor([row.question for row in rows]), context.shape[1])
+    answer = torch.tensor([row.answer for row in rows])
+    tensors = (question, context, spans, edges.view(size, nodes, nodes), support, answer)
+    return Batch(_tokens(rows, device), *(tensor.to(device) for tensor in tensors))
+
+
+def span_mask(spans: Tensor, length: int) -> Tensor:
+    """(..., 2) half-open ranges -> (..., length) bool."""
+    position = torch.arange(length, device=spans.device)
+    return (spans[..., :1] <= position) & (position < spans[..., 1:])

@@ -1,0 +1,1 @@
+"""Entity mentions and the graph over them."""

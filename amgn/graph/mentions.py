@@ -1,0 +1,121 @@
+"""Finding entity mentions: paragraph titles first, then a tagger's names and numbers."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from amgn.errors import UserError
+
+Span = tuple[int, int]
+Tagger = Callable[[Sequence[str]], list[list[Span]]]
+
+_QUALIFIER = re.compile(r"\s*\([^()]*\)$")
+_CAPITALISED = r"^[A-Z\u00c0-\u00d6\u00d8-\u00de\u0391-\u03a9\u0400-\u042f]"
+_JOINERS = ["of", "the", "de", "del", "la", "van", "von", "der", "&", "-"]
+_MONTHS = [
+    *("January", "February", "March", "April", "May", "June", "July"),
+    *("August", "September", "October", "November", "December"),
+]
+
+
+class MentionFinder:
+    """`source` is "rules", "spacy:NAME_OR_PATH" or "hf:NAME_OR_PATH"."""
+
+    def __init__(self, source: str) -> None:
+        kind, _, name = source.partition(":")
+        try:
+            if kind == "spacy":
+                self._taggers = [_spacy_tagger(name)]
+            elif kind == "hf":
+                self._taggers = [_hub_tagger(name), _rule_tagger(names=False)]
+            else:
+                self._taggers = [_rule_tagger(names=True)]
+        except (OSError, ValueError) as error:
+            raise UserError(f"cannot load the mention tagger {source!r}: {error}") from None
+
+    def __call__(self, texts: Sequence[str], titles: Iterable[str]) -> list[list[Span]]:
+        """For each text, the character spans of its mentions: sorted, and not overlapping."""
+        names = sorted({_QUALIFIER.sub("", title) for title in titles} - {""}, key=lambda n: (-len(n), n))
+        tagged = zip(*(tagger(texts) for tagger in self._taggers), strict=True)
+        return [
+            _without_overlaps([*_occurrences(names, text), *(s for spans in found for s in spans)], len(text))
+            for text, found in zip(texts, tagged, strict=True)
+        ]
+
+
+def _occurrences(names: Sequence[str], text: str) -> Iterator[Span]:
+    for name in names:
+        # A one-word title keeps its case, or the film "It" would match every "it".
+        flags = re.IGNORECASE if " " in name else re.NOFLAG
+        yield from (match.span() for match in re.finditer(rf"(?<!\w){re.escape(name)}(?!\w)", text, flags))
+
+
+def _without_overlaps(spans: Iterable[Span], length: int) -> list[Span]:
+    """Earlier spans win."""
+    taken = bytearray(length)
+    kept = []
+    for start, end in spans:
+        if not any(taken[start:end]):
+            taken[start:end] = b"\1" * (end - start)
+            kept.append((start, end))
+    return sorted(kept)
+
+
+def _rule_tagger(*, names: bool) -> Tagger:
+    """Numbers and dates and, with `names`, runs of capitalised words."""
+    import spacy
+    from spacy.matcher import Matcher
+
+    nlp = spacy.blank("en")
+    capitalised = re.compile(_CAPITALISED)
+    month, digits = {"ORTH": {"IN": _MONTHS}}, {"IS_DIGIT": True}
+    matcher = Matcher(nlp.vocab)
+    matcher.add(
+        "number",
+        [
+            [month, digits, {"ORTH": ","}, digits],
+            [digits, month, {**digits, "OP": "?"}],
+            [month, digits],
+            [{"LIKE_NUM": True, "IS_ALPHA": False}],
+        ],
+    )
+    if names:
+        # Short links that are chained below: an open-ended "+" is quadratic in the length of a name.
+        word = {"ORTH": {"REGEX": capitalised.pattern}}
+        first = {**word, "IS_STOP": False}
+        joiner = {"ORTH": {"IN": _JOINERS}}
+        matcher.add("name", [[first], [first, word], [first, joiner, word], [first, joiner, joiner, word]])
+    number = nlp.vocab.strings["number"]
+
+    def tag(texts: Sequence[str]) -> list[list[Span]]:
+        results = []
+        for doc in nlp.tokenizer.pipe(texts):
+            numbers: list[Span] = []
+            runs: list[Span] = []
+            for label, start, end in sorted(matcher(doc), key=lambda match: (match[1], -match[2])):
+                if label == number:
+                    numbers.append((start, end))
+                elif runs and start < runs[-1][1]:
+                    runs[-1] = (runs[-1][0], max(end, runs[-1][1]))
+                else:
+                    runs.append((start, end))
+            results.append([(doc[a].idx, doc[b - 1].idx + len(doc[b - 1])) for a, b in numbers + runs])
+        return results
+
+    return tag
+
+
+def _spacy_tagger(name: str) -> Tagger:
+    import spacy
+
+    nlp = spacy.load(name, exclude=["tagger", "parser", "attribute_ruler", "lemmatizer"])
+    if not any("doc.ents" in nlp.get_pipe_meta(pipe).assigns for pipe in nlp.pipe_names):
+        raise ValueError("the pipeline has no component that finds entities")
+    return lambda texts: [[(e.start_char, e.end_char) for e in doc.ents] for doc in nlp.pipe(texts)]
+
+
+def _hub_tagger(name: str) -> Tagger:
+    from transformers import pipeline
+
+    # The stride covers sentences that are longer than the tagger's window.
+    tagger = pipeline("token-classification", name, aggregation_strategy="first", stride=16, device="cpu")
+    return lambda texts: [[(e["start"], e["end"]) for e in found] for found in tagger(list(texts))]

@@ -1,0 +1,46 @@
+"""DFGN's cascade of BiLSTMs: answer start, answer end, answer type."""
+
+import torch
+from torch import Tensor, nn
+
+from amgn.data.features import ANSWER_TYPES
+from amgn.nn.masked import masked_max
+
+
+class BiLSTM(nn.Module):
+    """Padding never reaches a real token. Two plain LSTMs are several times faster than a packed one."""
+
+    def __init__(self, inputs: int, dim: int, dropout: float) -> None:
+        super().__init__()
+        self.dropout = nn.Dropout(dropout)
+        self.ahead = nn.LSTM(inputs, dim, batch_first=True)
+        self.behind = nn.LSTM(inputs, dim, batch_first=True)
+
+    def forward(self, states: Tensor, mask: Tensor) -> Tensor:
+        """(B, L, inputs) and (B, L), true on a prefix -> (B, L, 2 dim)."""
+        position = torch.arange(mask.shape[1], device=mask.device)
+        mirror = torch.where(mask, mask.sum(1, keepdim=True) - 1 - position, position)[..., None]
+
+        def reverse(x: Tensor) -> Tensor:
+            return x.gather(1, mirror.expand_as(x))
+
+        states = self.dropout(states)
+        return torch.cat([self.ahead(states)[0], reverse(self.behind(reverse(states))[0])], -1)
+
+
+class Cascade(nn.Module):
+    def __init__(self, dim: int, dropout: float) -> None:
+        super().__init__()
+        self.start_lstm = BiLSTM(dim + 1, dim, dropout)
+        self.end_lstm = BiLSTM(3 * dim + 1, dim, dropout)
+        self.type_lstm = BiLSTM(3 * dim + 1, dim, dropout)
+        self.start_head = nn.Linear(2 * dim, 1)
+        self.end_head = nn.Linear(2 * dim, 1)
+        self.type_head = nn.Linear(2 * dim, len(ANSWER_TYPES))
+
+    def forward(self, states: Tensor, support: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """(B, L, D), each token's sentence logit (B, L, 1) and (B, L) -> logits (B, L), (B, L), (B, 3)."""
+        start = self.start_lstm(torch.cat([states, support], -1), mask)
+        end = self.end_lstm(torch.cat([states, start, support], -1), mask)
+        kind = self.type_lstm(torch.cat([states, end, support], -1), mask)
+        return self.start_head(start)[..., 0], self.end_head(end)[..., 0], self.type_head(masked_max(kind, mask))

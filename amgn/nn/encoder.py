@@ -1,0 +1,105 @@
+"""Loading Hugging Face encoders, and calling them alike."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    BertConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+)
+from transformers.utils import logging
+
+from amgn.config import SCRATCH, EncoderConfig
+from amgn.data.batch import TokenBatch
+from amgn.errors import UserError
+
+_SCRATCH_VOCABULARY = 2000
+
+
+@contextmanager
+def loading(name: str | Path) -> Iterator[None]:
+    logging.disable_progress_bar()
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot load the encoder {name}: {error}") from None
+
+
+def load_tokenizer(name: str | Path) -> PreTrainedTokenizerFast:
+    with loading(name):
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        if not tokenizer.is_fast:
+            raise ValueError("its tokenizer gives no character offsets")
+    return tokenizer
+
+
+def scratch_tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerFast:
+    """A small byte-level vocabulary learnt from `texts`."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=_SCRATCH_VOCABULARY,
+        special_tokens=["[PAD]", "[CLS]", "[SEP]"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]")
+
+
+def load_architecture(config: EncoderConfig) -> PreTrainedConfig:
+    """The encoder's own configuration, checked against our settings. No weights are fetched."""
+    if config.encoder == SCRATCH:
+        architecture = BertConfig(
+            vocab_size=_SCRATCH_VOCABULARY,
+            hidden_size=64,
+            num_hidden_layers=2,
+            num_attention_heads=2,
+            intermediate_size=128,
+            hidden_dropout_prob=0.0,
+            attention_probs_dropout_prob=0.0,
+            max_position_embeddings=config.max_length,
+        )
+    else:
+        with loading(config.encoder):
+            architecture = AutoConfig.from_pretrained(config.encoder)
+    limit = getattr(architecture, "max_position_embeddings", config.max_length)
+    if any(family in architecture.model_type for family in ("roberta", "camembert", "mpnet", "longformer")):
+        limit -= architecture.pad_token_id + 1  # These number their positions from after the padding id.
+    if config.max_length > limit:
+        raise UserError(f"max_length is {config.max_length}, but {config.encoder} reads at most {limit} tokens")
+    if config.attention_dropout is not None:
+        for name in ("attention_probs_dropout_prob", "attention_dropout"):
+            if hasattr(architecture, name):
+                setattr(architecture, name, config.attention_dropout)
+    return architecture
+
+
+def build(auto_class: Any, architecture: PreTrainedConfig, weights: str | None) -> PreTrainedModel:
+    """A float32 model with the pretrained `weights`, or with random ones."""
+    if weights in (None, SCRATCH):
+        return auto_class.from_config(architecture, dtype="float32")
+    with loading(str(weights)):
+        return auto_class.from_pretrained(weights, config=architecture, dtype="float32", ignore_mismatched_sizes=True)
+
+
+def run(model: PreTrainedModel, tokens: TokenBatch) -> Any:
+    """The model's output for (B, L) tokens."""
+    inputs = {
+        "input_ids": tokens.input_ids.masked_fill(~tokens.mask, model.config.pad_token_id or 0),
+        "attention_mask": tokens.mask.long(),
+    }
+    takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
+    if takes_types and getattr(model.config, "type_vocab_size", 0) > 1:
+        inputs["token_type_ids"] = tokens.type_ids
+    return model(**inputs)

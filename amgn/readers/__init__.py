@@ -1,0 +1,1 @@
+"""Readers: a batch in, logits out."""

@@ -1,0 +1,21 @@
+"""Fused attention over small multi-relation graphs."""
+
+from amgn_kernels.backends import MAX_NODES, BackendUnavailable, backend_for
+from amgn_kernels.edges import pack_edge_index, pack_edge_types, pack_masks, unpack_edges
+from amgn_kernels.functional import attention_weights, group_update, relation_attention
+from amgn_kernels.layers import GroupUpdate, RelationAttention
+
+__all__ = [
+    "MAX_NODES",
+    "BackendUnavailable",
+    "GroupUpdate",
+    "RelationAttention",
+    "attention_weights",
+    "backend_for",
+    "group_update",
+    "pack_edge_index",
+    "pack_edge_types",
+    "pack_masks",
+    "relation_attention",
+    "unpack_edges",
+]

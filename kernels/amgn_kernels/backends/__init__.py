@@ -1,0 +1,72 @@
+"""Choosing a backend.
+
+Each is a module with `refusal(device, dtype)`, `attention_forward` and `attention_backward`. Those that
+fuse the projection add `update_forward` and `update_backward`. They are imported on first use.
+"""
+
+import importlib
+import importlib.util
+import warnings
+from functools import cache
+from types import ModuleType
+
+import torch
+
+MAX_NODES = 512
+BACKENDS = ("triton", "cuda", "cpp", "reference")
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # Their positions are the C ABI's codes.
+
+_FASTEST_FIRST = {"cuda": ("triton", "cuda"), "cpu": ("cpp",)}
+
+
+class BackendUnavailable(RuntimeError):
+    """A named backend cannot run these inputs."""
+
+
+@cache
+def load(name: str) -> ModuleType:
+    return importlib.import_module(f"amgn_kernels.backends.{name}")
+
+
+def refusal(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the backend cannot run here, or None if it can."""
+    if name == "reference":
+        return None
+    if dtype not in DTYPES:
+        return f"it takes float32, float16 and bfloat16, not {dtype}"
+    if name == "triton" and importlib.util.find_spec("triton") is None:
+        return "triton is not installed"
+    return load(name).refusal(device, dtype)
+
+
+@cache
+def _choose(name: str, device: torch.device, dtype: torch.dtype, too_large: bool) -> str:
+    if name != "auto":
+        if name not in BACKENDS:
+            raise ValueError(f"backend must be 'auto' or one of {BACKENDS}, got {name!r}")
+        if too_large and name != "reference":
+            raise BackendUnavailable(f"the {name} backend takes at most {MAX_NODES} nodes a graph")
+        if reason := refusal(name, device, dtype):
+            raise BackendUnavailable(f"the {name} backend cannot run: {reason}")
+        return name
+    if too_large or dtype not in DTYPES:
+        return "reference"
+    reasons = []
+    for candidate in _FASTEST_FIRST.get(device.type, ()):
+        if (reason := refusal(candidate, device, dtype)) is None:
+            return candidate
+        reasons.append(f"{candidate}: {reason}")
+    if reasons:
+        warnings.warn(f"amgn_kernels is using its slow reference on {device} ({'; '.join(reasons)})", stacklevel=2)
+    return "reference"
+
+
+@torch.compiler.assume_constant_result
+def choose(name: str, device: torch.device, dtype: torch.dtype, too_large: bool) -> str:
+    """The backend that runs. torch.compile decides this once, and does not trace it."""
+    return _choose(name, device, dtype, too_large)
+
+
+def backend_for(device: torch.device | str, dtype: torch.dtype) -> str:
+    """What `backend="auto"` runs on graphs of up to `MAX_NODES` nodes."""
+    return choose("auto", torch.device(device), dtype, False)

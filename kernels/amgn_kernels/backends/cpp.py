@@ -1,0 +1,2 @@
+def refusal(d,t):
+    return "todo"

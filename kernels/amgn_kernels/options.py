@@ -1,0 +1,24 @@
+"""The arguments of an op that are not tensors."""
+
+from typing import NamedTuple
+
+
+class Options(NamedTuple):
+    relations: tuple[int, ...]  # The bit of the edge mask for each row of scores.
+    slope: float
+    by_sender: bool = False
+    dropout: float = 0.0
+
+    @property
+    def packed_relations(self) -> int:
+        """Three bits a relation, the first one lowest."""
+        return sum(bit << 3 * r for r, bit in enumerate(self.relations))
+
+    @property
+    def drop_threshold(self) -> int:
+        """A link is dropped when 24 random bits fall below this."""
+        return round(self.dropout * 2**24)
+
+    @property
+    def keep_scale(self) -> float:
+        return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0

@@ -1,0 +1,65 @@
+"""The ops in plain PyTorch: the oracle for the other backends, and the last fallback."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from amgn_kernels.edges import unpack_edges
+from amgn_kernels.options import Options
+
+_WORD = 0xFFFFFFFF
+
+
+def _mix(x: Tensor) -> Tensor:
+    """A 32-bit hash, held in int64."""
+    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & _WORD
+    x = ((x ^ (x >> 15)) * 0x735A2D97) & _WORD
+    return x ^ (x >> 15)
+
+
+def dropout_mask(seed: Tensor, shape: Sequence[int], threshold: int) -> Tensor:
+    """(B, H, R, N, N) bool: the links that are kept. Every backend draws this same mask."""
+    graphs, heads, relations, nodes, _ = shape
+    node = torch.arange(nodes, device=seed.device)
+    link = ((node[:, None] << 16) + node) * 8 + torch.arange(relations, device=seed.device)[:, None, None]
+    plane = torch.arange(graphs * heads, device=seed.device).view(graphs, heads, 1, 1, 1)
+    stream = _mix((_mix(plane) + seed) & _WORD)
+    return _mix(_mix(link & _WORD) ^ stream) >> 8 >= threshold
+
+
+def attention_weights(receiver_score: Tensor, sender_score: Tensor, edges: Tensor, options: Options) -> Tensor:
+    """(B, H, R, N) twice and (B, N, N) -> (B, H, R, N, N), receiver then sender."""
+    linked = unpack_edges(edges, options.relations)[:, None]
+    scores = F.leaky_relu(receiver_score[..., :, None] + sender_score[..., None, :], options.slope)
+    scores = torch.where(linked, scores, -torch.inf)
+    if not scores.numel():
+        return scores
+    axes = (2, 3) if options.by_sender else (2, 4)
+    has_links = linked.any(axes, keepdim=True)
+    weights = (scores - torch.where(has_links, scores.detach().amax(axes, keepdim=True), 0)).exp()
+    return weights / torch.where(has_links, weights.sum(axes, keepdim=True), 1)
+
+
+def relation_attention(
+    receiver_score: Tensor, sender_score: Tensor, values: Tensor, edges: Tensor, seed: Tensor | None, options: Options
+) -> Tensor:
+    """Scores (B, H, R, N), values (B, H, N, D) or (B, H, R, N, D) -> (B, H, N, D)."""
+    weights = attention_weights(receiver_score, sender_score, edges, options)
+    if seed is not None:
+        weights = weights * dropout_mask(seed, weights.shape, options.drop_threshold) * options.keep_scale
+    weights = weights.to(values.dtype)
+    return (weights @ values).sum(2) if values.ndim == 5 else weights.sum(2) @ values
+
+
+def node_scores(nodes: Tensor, score_weight: Tensor) -> tuple[Tensor, Tensor]:
+    """(B, N, D) and (R, 2, D) -> receiver and sender scores, each (B, 1, R, N)."""
+    receiver, sender = torch.einsum("bnd,rsd->sbrn", nodes, score_weight)[:, :, None]
+    return receiver, sender
+
+
+def group_update(nodes: Tensor, edges: Tensor, score_weight: Tensor, proj_weight: Tensor, options: Options) -> Tensor:
+    """(B, N, D), (B, N, N), (R, 2, D), (D, D) -> (B, N, D)."""
+    heard = relation_attention(*node_scores(nodes, score_weight), nodes[:, None], edges, None, options)
+    return nodes + F.linear(heard[:, 0], proj_weight).relu()

@@ -1,0 +1,1 @@
+"""Training for amgn: on one device, or on many under DeepSpeed ZeRO."""

@@ -1,0 +1,3 @@
+from amgn_train.cli import app
+
+app(prog_name="amgn-train")

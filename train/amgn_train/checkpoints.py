@@ -1,0 +1,92 @@
+"""Training checkpoints: one safetensors file of whole float32 tensors, so that any ranks can resume it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from amgn.checkpoint import FORMAT_VERSION, load_weights, save_tensors
+from amgn.errors import UserError
+from amgn_train.engine import Engine
+from amgn_train.optimizers import MOMENTS, set_step_count, step_count
+from amgn_train.ranks import Ranks
+
+_WEIGHT = "weight"
+
+
+@dataclass
+class TrainingState:
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    engine: Engine
+    ranks: Ranks
+
+    def _moments(self) -> Iterator[tuple[str, nn.Parameter, str]]:
+        for moment in () if isinstance(self.optimizer, torch.optim.SGD) else MOMENTS:
+            for name, parameter in self.model.named_parameters():
+                yield f"{moment}/{name}", parameter, moment
+
+    def _fetch(self, name: str, parameter: nn.Parameter, moment: str | None) -> Tensor:
+        value = self.engine.read(parameter, moment)
+        if not value.isfinite().all():
+            raise UserError(f"training diverged: {name} is not finite. Lower the learning rate.")
+        return value.cpu() if self.ranks.first else torch.empty(0)
+
+    def weights(self) -> dict[str, Tensor]:
+        """The model's state dict in float32, on the first rank. All ranks call this together."""
+        return {
+            name: (self._fetch(name, value, None) if isinstance(value, nn.Parameter) else value.cpu()).clone()
+            for name, value in self.model.state_dict(keep_vars=True).items()
+        }
+
+    def save(self, path: Path, step: int) -> None:
+        tensors = {f"{_WEIGHT}/{name}": value for name, value in self.weights().items()}
+        tensors |= {name: self._fetch(name, parameter, moment) for name, parameter, moment in self._moments()}
+        progress = {
+            "format_version": FORMAT_VERSION,
+            "step": step,
+            "optimizer_steps": step_count(self.optimizer),
+            "scaler": self.engine.scaler_state(),
+        }
+        if self.ranks.first:
+            save_tensors(path, tensors, {"progress": json.dumps(progress)})
+
+    def restore(self, path: Path) -> int:
+        """Return the steps done. The optimizer must have made its state, by taking a step."""
+        try:
+            with safe_open(path, framework="pt") as file:
+                progress = json.loads(file.metadata()["progress"])
+                for name, parameter, moment in self._moments():
+                    self.engine.write(parameter, moment, file.get_tensor(name))
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged: {error}") from None
+        set_step_count(self.optimizer, progress["optimizer_steps"])
+        if progress["scaler"] and self.engine.scaler_state():
+            self.engine.load_scaler_state(progress["scaler"])
+        return progress["step"]
+
+
+def restore_weights(model: nn.Module, path: Path) -> None:
+    load_weights(model, path, f"{_WEIGHT}/")
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """The checkpoints of one stage."""
+
+    folder: Path
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:09d}.safetensors"
+
+    def saved(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(self.folder.glob("step-*.safetensors"))
+
+    def prune(self, keep: int) -> None:
+        for path in self.saved()[:-keep]:
+            path.unlink()

@@ -1,0 +1,85 @@
+"""A run's output folder, which belongs to one recipe and one set of training data."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from amgn import checkpoint
+from amgn.atomic import PARTIAL, write_text
+from amgn.errors import UserError
+
+_RUN = "run.json"
+_LOCK = ".lock"
+
+
+def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in settings.items():
+        flat.update(_flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
+    return flat
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    identity: dict[str, Any]
+
+    @property
+    def work(self) -> Path:
+        """What only an unfinished run needs."""
+        return self.path / "checkpoints"
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / checkpoint.CONFIG).exists()
+
+    def check(self) -> None:
+        """Refuse a folder that holds anything but this run."""
+        if (self.path / _RUN).exists():
+            try:
+                theirs = _flat(json.loads((self.path / _RUN).read_bytes()))
+            except (ValueError, AttributeError) as error:
+                raise UserError(f"{self.path / _RUN} is not the record of a run: {error}") from None
+            # Settings that the folder does not know were added since it was written.
+            ours = _flat(self.identity)
+            differences = [f"{k} is {v!r} there and {ours.get(k)!r} here" for k, v in theirs.items() if ours.get(k) != v]
+            if differences or not theirs:
+                raise UserError(f"{self.path} holds a different run ({'; '.join(differences)}). Choose another --out.")
+        elif self.path.exists() and any(p.name != _LOCK and p.suffix != PARTIAL for p in self.path.iterdir()):
+            raise UserError(f"{self.path} is not empty and holds no run. Choose another --out.")
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Hold the folder against other jobs, and clear what a killed one left half written."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / _LOCK)
+        try:
+            lock.acquire(timeout=5)
+        except Timeout:
+            raise UserError(f"another job is training in {self.path}") from None
+        try:
+            self.check()
+            for stale in self.path.rglob(f".*{PARTIAL}"):
+                stale.unlink()
+            if not (self.path / _RUN).exists():
+                write_text(self.path / _RUN, json.dumps(self.identity, indent=2) + "\n")
+            yield
+        finally:
+            lock.release()
+
+    def keep_encoder(self, name: str, *parts: Any) -> None:
+        """Save an encoder's configuration and tokenizer, unless an earlier start did."""
+        if not (self.path / name).exists():
+            for part in parts:
+                part.save_pretrained(self.work / f"{name}-encoder")
+            (self.work / f"{name}-encoder").rename(self.path / name)
+
+    def clear_work(self) -> None:
+        if self.work.exists():
+            shutil.rmtree(self.work)

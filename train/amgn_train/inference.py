@@ -1,0 +1,60 @@
+"""The two passes of a run that need no gradients. Each rank takes a share of the questions."""
+
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+
+from amgn import metrics
+from amgn.data.dropped import report_dropped
+from amgn.data.tokens import PairEncoder
+from amgn.pipeline import Pipeline
+from amgn.progress import progress
+from amgn.selector import Selector
+from amgn_train.prepare import Preparation, Questions
+from amgn_train.ranks import Ranks
+
+_CHOSEN = pyarrow.schema([("paragraphs", pyarrow.list_(pyarrow.int32()))])
+
+
+def choose_paragraphs(
+    selector: Selector, encode: PairEncoder, top_k: int, preparation: Preparation, key: str, ranks: Ranks
+) -> list[list[int]]:
+    """For each question, its gold paragraphs and then the selector's best distractors, up to `top_k`."""
+    questions = preparation.questions
+    mine = {}
+    if not all(ranks.gather(preparation.cache.has(key))):
+        with progress("ranking distractors", -(-len(questions) // ranks.count), show=ranks.first) as bar:
+            for chunk in questions.chunks(ranks.index, ranks.count):
+                examples = [example for _, example in chunk]
+                candidates = [e.distractors() if len(e.gold()) < top_k else [] for e in examples]
+                for (position, example), best in zip(chunk, selector.rank(encode, examples, candidates), strict=True):
+                    mine[position] = example.gold() + best[: top_k - len(example.gold())]
+                bar.update(len(chunk))
+    chosen = {position: row for share in ranks.gather(mine) for position, row in share.items()}
+    table = preparation.cache.table(key, _CHOSEN, lambda: [[{"paragraphs": chosen[i]} for i in sorted(chosen)]])
+    return table["paragraphs"].to_pylist()
+
+
+def score(model: Path, questions: Questions, ranks: Ranks) -> tuple[metrics.Submission, dict[str, Any]]:
+    """Predict each question exactly once, and score them all."""
+    pipeline = Pipeline.from_pretrained(model, ranks.device)
+    mine = []
+    with progress("scoring", len(range(ranks.index, len(questions), ranks.count)), show=ranks.first) as bar:
+        for prediction in pipeline.predict(islice(questions, ranks.index, None, ranks.count)):
+            mine.append(prediction)
+            bar.update()
+    found = {prediction.id: prediction for share in ranks.gather(mine) for prediction in share}
+    gold = {example.id: example.labels for example in questions if example.labels}
+    submission = metrics.Submission(
+        {id: found[id].answer for id in gold}, {id: found[id].supporting_facts for id in gold}
+    )
+    ranks.say(report_dropped(prediction.dropped for prediction in found.values()))
+    selected = sum({title for title, _ in gold[id].facts} <= set(found[id].paragraphs) for id in gold)
+    scores = {
+        **metrics.evaluate(submission, gold),
+        "questions": sum(ranks.gather(len(mine))),
+        "gold_paragraphs_selected": selected / len(gold),
+    }
+    return submission, scores

@@ -1,0 +1,157 @@
+"""Preparation: examples become the selector's pairs and the reader's features, once and in parallel."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from importlib.metadata import version
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from tokenizers import Tokenizer
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+import amgn
+from amgn.data.example import Example, parse_labelled
+from amgn.data.features import Features, Pair
+from amgn.data.featurize import Featurizer, encode_pair
+from amgn.data.files import read
+from amgn.data.tokens import PairEncoder
+from amgn.errors import UserError
+from amgn.progress import progress
+from amgn_train.cache import Cache, Rows, fingerprint
+from amgn_train.recipe import Recipe
+from amgn_train.rows import Prepared, schema_of
+
+T = TypeVar("T")
+
+_CHUNK = 64
+_MAX_DEFAULT_WORKERS = 16
+
+
+class Questions:
+    """A labelled source, checked once and then streamed as often as needed."""
+
+    def __init__(self, source: str, limit: int | None, *, unique_ids: bool) -> None:
+        self._source, self._limit, self._unique_ids = source, limit, unique_ids
+        digest = hashlib.sha256()
+        self._count = 0
+        for example in self:
+            digest.update(ascii(example).encode())
+            self._count += 1
+        self.digest = digest.hexdigest()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Example]:
+        return read(self._source, parse_labelled, limit=self._limit, unique_ids=self._unique_ids)
+
+    def chunks(self, shard: int, shards: int) -> Iterator[list[tuple[int, Example]]]:
+        """Every `shards`-th run of examples, with their positions."""
+        numbered = enumerate(self)
+        return islice(iter(lambda: list(islice(numbered, _CHUNK)), []), shard, None, shards)
+
+
+class _Converted(IterableDataset):
+    def __init__(self, questions: Questions, convert: Callable[[int, Example], Sequence[Any]]) -> None:
+        self._questions, self._convert = questions, convert
+
+    def __iter__(self) -> Iterator[tuple[int, Rows] | UserError]:
+        worker = get_worker_info()
+        try:
+            for chunk in self._questions.chunks(*((worker.id, worker.num_workers) if worker else (0, 1))):
+                yield len(chunk), [vars(row) for item in chunk for row in self._convert(*item)]
+        except UserError as error:
+            yield error  # Raised here, it would reach the user wrapped in the worker's traceback.
+
+
+def _unchanged(item: T) -> T:
+    return item
+
+
+def digest_files(paths: Sequence[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+@cache
+def _code() -> list[str]:
+    """Any change to the code that prepares data changes the cache's keys."""
+    root = Path(amgn.__file__).parent
+    sources = [*sorted(root.glob("data/*.py")), *sorted(root.glob("graph/*.py")), Path(__file__)]
+    return [digest_files(sources), version("spacy"), version("tokenizers")]
+
+
+def _tagger(mentions: str) -> str:
+    """A tagger is told apart by its content where it is a folder, and by its version where a package."""
+    kind, _, name = mentions.partition(":")
+    if name and Path(name).is_dir():
+        return digest_files(sorted(path for path in Path(name).rglob("*") if path.is_file()))
+    return version(name) if kind == "spacy" else mentions
+
+
+class Preparation:
+    def __init__(self, questions: Questions, recipe: Recipe) -> None:
+        self.questions, self._recipe = questions, recipe
+        self.cache = Cache(recipe.cache_dir)
+
+    def key(self, kind: str, *settings: Any) -> str:
+        return f"{kind}-{fingerprint(self.questions.digest, _code(), settings)}"
+
+    def pairs(self, tokenizer: Tokenizer) -> Prepared[Pair]:
+        """Each gold paragraph, and a sample of the distractors."""
+        recipe = self._recipe
+        encode = PairEncoder(tokenizer, recipe.selector.max_length)
+
+        def convert(position: int, example: Example) -> list[Pair]:
+            gold = example.gold()
+            others = np.random.default_rng([recipe.seed, position]).permutation(example.distractors())
+            chosen = gold + others[: recipe.negatives].tolist()
+            pairs = [encode_pair(encode, example, paragraph) for paragraph in chosen]
+            for pair in pairs[: len(gold)]:
+                pair.relevant = 1
+            return pairs
+
+        key = self.key("pairs", tokenizer.to_str(), recipe.selector.max_length, recipe.negatives, recipe.seed)
+        return self._prepare(key, Pair, convert)
+
+    def features(self, tokenizer: Tokenizer, chosen: Sequence[Sequence[int]]) -> Prepared[Features]:
+        """The paragraphs `chosen` for each question, shuffled so that their order tells nothing."""
+        recipe = self._recipe
+        featurize = Featurizer(tokenizer, recipe.reader.max_length, recipe.graph)
+
+        def convert(position: int, example: Example) -> list[Features]:
+            order = np.random.default_rng([recipe.seed, position]).permutation(chosen[position])
+            return [featurize(example, order.tolist())]
+
+        graph = [recipe.graph.model_dump(), _tagger(recipe.graph.mentions)]
+        key = self.key("features", tokenizer.to_str(), recipe.reader.max_length, graph, recipe.seed, chosen)
+        return self._prepare(key, Features, convert)
+
+    def _prepare(self, key: str, row_type: type[T], convert: Callable[[int, Example], list[T]]) -> Prepared[T]:
+        workers = self._recipe.workers or min(os.cpu_count() or 1, _MAX_DEFAULT_WORKERS)
+        workers = min(workers, -(-len(self.questions) // _CHUNK))
+
+        def build() -> Iterator[Rows]:
+            # The loader takes from its workers in turn, which keeps the file's order.
+            loader = DataLoader(
+                _Converted(self.questions, convert),
+                batch_size=None,
+                collate_fn=_unchanged,
+                num_workers=workers if workers > 1 else 0,
+                multiprocessing_context="fork" if workers > 1 else None,
+            )
+            with progress(f"preparing {key.partition('-')[0]}", len(self.questions)) as bar:
+                for item in loader:
+                    if isinstance(item, UserError):
+                        raise item
+                    bar.update(item[0])
+                    yield item[1]
+
+        return Prepared(self.cache.table(key, schema_of(row_type), build), row_type)

@@ -1,0 +1,68 @@
+"""The processes of one job. A plain run is a job of one."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+from torch import distributed
+
+from amgn.errors import UserError
+from amgn_train.recipe import Runtime
+
+T = TypeVar("T")
+
+# Ranks wait for each other through downloads, preparation and uneven shards.
+_PATIENCE = timedelta(hours=6)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    index: int = 0
+    count: int = 1
+
+    @property
+    def first(self) -> bool:
+        return self.index == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.count
+        if self.count > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def wait(self) -> None:
+        self.gather(None)
+
+    def say(self, message: str) -> None:
+        if self.first:
+            print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def join(runtime: Runtime) -> Iterator[Ranks]:
+    """Join the job that a launcher started, if one did."""
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    if not runtime.wants_deepspeed:
+        yield Ranks(device)
+        return
+    if importlib.util.find_spec("deepspeed") is None:
+        raise UserError("launchers and ZeRO settings need DeepSpeed: install amgn with its `train` extra")
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if "RANK" in os.environ:
+        distributed.init_process_group(backend, timeout=_PATIENCE)
+    else:
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")  # DeepSpeed reads these.
+        distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+    yield Ranks(device, distributed.get_rank(), distributed.get_world_size())
+    distributed.destroy_process_group()  # Not after a failure, where it could wait for the other ranks.
