@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from amgn_kernels.backends import load
+from amgn_kernels.buffers import new_attention_grads, new_attention_output, new_update_outputs
 from amgn_kernels.options import Options
 
 _OPTIONS = "int[] relations, float slope, bool by_sender, float dropout, str backend"
@@ -31,24 +32,6 @@ def _define(name: str, method: str, arguments: str, results: str, fake: Any) -> 
 
 def _like(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(tensor.new_empty(tensor.shape) for tensor in tensors)
-
-
-def new_update_outputs(nodes: Tensor, training: bool) -> tuple[Tensor, Tensor]:
-    """The result, and for the backward pass a byte for each ReLU unit that fired."""
-    return nodes.new_empty(nodes.shape), nodes.new_empty(nodes.shape if training else (0,), dtype=torch.uint8)
-
-
-def new_attention_output(values: Tensor) -> Tensor:
-    """(B, H, N, D), stored as (B, N, H, D) so that joining the heads is free."""
-    graphs, heads, *_, nodes, dim = values.shape
-    return values.new_empty(graphs, nodes, heads, dim).transpose(1, 2)
-
-
-def new_attention_grads(score: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The values' gradient is stored with its nodes outermost, as a linear layer makes values."""
-    graphs, *planes, nodes, dim = values.shape
-    grad_values = values.new_empty(graphs, nodes, *reversed(planes), dim)
-    return score.new_empty(score.shape), score.new_empty(score.shape), grad_values.transpose(1, -2)
 
 
 update_op = _define(

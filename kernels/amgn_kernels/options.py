@@ -1,6 +1,12 @@
 """The arguments of an op that are not tensors."""
 
+from functools import cache
 from typing import NamedTuple
+
+
+@cache
+def _pack(relations: tuple[int, ...]) -> tuple[int, int]:
+    return sum(bit << 3 * r for r, bit in enumerate(relations)), sum(1 << bit for bit in relations)
 
 
 class Options(NamedTuple):
@@ -12,7 +18,11 @@ class Options(NamedTuple):
     @property
     def packed_relations(self) -> int:
         """Three bits a relation, the first one lowest."""
-        return sum(bit << 3 * r for r, bit in enumerate(self.relations))
+        return _pack(self.relations)[0]
+
+    @property
+    def group_mask(self) -> int:
+        return _pack(self.relations)[1]
 
     @property
     def drop_threshold(self) -> int:

@@ -1,0 +1,94 @@
+// The C ABI of the CPU and CUDA libraries. amgn_kernels/backends/abi.py mirrors these structs.
+#pragma once
+
+#include <cstdint>
+
+#define AMGN_EXPORT extern "C" __attribute__((visibility("default")))
+#ifdef __CUDACC__
+#define AMGN_INLINE __host__ __device__ inline
+#else
+#define AMGN_INLINE inline
+#endif
+
+enum Dtype : int32_t { kFloat32, kFloat16, kBfloat16 };
+
+// What both ops take.
+struct Problem {
+  const uint8_t* edges;  // (B, N, N)
+  int32_t graphs, nodes, dim;
+  int32_t relations;
+  int32_t packed_relations;  // Three bits each: the bit of the edge mask that holds it.
+  Dtype dtype;
+  float slope;
+
+  AMGN_INLINE int bit(int relation) const { return packed_relations >> 3 * relation & 7; }
+  AMGN_INLINE const uint8_t* edges_of(int64_t graph) const { return edges + graph * nodes * nodes; }
+  AMGN_INLINE unsigned group_mask() const {
+    unsigned mask = 0;
+    for (int r = 0; r < relations; ++r) mask |= 1u << bit(r);
+    return mask;
+  }
+};
+
+// All tensors are contiguous. The weights and their gradients are float32.
+struct Update {
+  Problem problem;
+  const void* nodes;          // (B, N, D)
+  const float* score_weight;  // (R, 2, D)
+  const float* proj_weight;   // (D, D)
+  uint8_t* fired;             // (B, N, D): the ReLU units that were positive. May be null going forward.
+  void* out;                  // (B, N, D): the result, or going backward its gradient
+  void* grad_nodes;
+  float* grad_score_weight;
+  float* grad_proj_weight;
+};
+
+// Rows of D contiguous elements. Strides count elements.
+struct Rows {
+  void* data;
+  int64_t graph, head, relation, node;
+
+  AMGN_INLINE int64_t offset(int64_t b, int64_t h, int64_t r, int64_t n) const {
+    return b * graph + h * head + r * relation + n * node;
+  }
+};
+
+struct Attention {
+  Problem problem;
+  int32_t heads;
+  int32_t value_planes;  // 1, or R when each relation has its own values.
+  int32_t by_sender;
+  uint32_t drop_threshold;
+  float keep_scale;
+  const int64_t* seed;                         // Null without dropout.
+  const float *receiver_score, *sender_score;  // (B, H, R, N)
+  Rows values;
+  Rows out;  // The result, or going backward its gradient.
+  Rows grad_values;
+  float *grad_receiver_score, *grad_sender_score;
+  float* statistics;  // (3, B, H, N) scratch, for CUDA only.
+};
+
+// The factor on one link's weight. It matches reference.dropout_mask bit for bit.
+class Dropout {
+ public:
+  AMGN_INLINE Dropout(const Attention& a, int64_t plane)
+      : stream_(a.seed ? mix(mix(uint32_t(plane)) + uint32_t(*a.seed)) : 0),
+        threshold_(a.drop_threshold),
+        scale_(a.keep_scale) {}
+
+  AMGN_INLINE float operator()(uint32_t relation, uint32_t receiver, uint32_t sender) const {
+    if (!threshold_) return scale_;
+    return mix(mix(((receiver << 16) + sender) * 8 + relation) ^ stream_) >> 8 >= threshold_ ? scale_ : 0.f;
+  }
+
+ private:
+  AMGN_INLINE static uint32_t mix(uint32_t x) {
+    x = (x ^ x >> 16) * 0x21F0AAADu;
+    x = (x ^ x >> 15) * 0x735A2D97u;
+    return x ^ x >> 15;
+  }
+
+  uint32_t stream_, threshold_;
+  float scale_;
+};

@@ -1,0 +1,49 @@
+"""Starting a kernel with as little host work as possible, and never waiting for the device."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from amgn_kernels.backends.triton.tiles import Tile
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+_compiled: dict[tuple[Any, ...], Any] = {}
+
+
+def precision(dtype: torch.dtype) -> str:
+    """Triton would use TF32 for float32 unasked. Unless torch allows that, three passes keep all the bits."""
+    exact = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    return "tf32x3" if exact else "tf32"
+
+
+def columns_for(nodes: int) -> int:
+    return max(16, 1 << (nodes - 1).bit_length())
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+def launch(kernel: Any, grid: tuple[int, ...], tile: Tile, *args: Any, **constants: Any) -> Any:
+    with torch.cuda.device_of(args[0]):
+        return kernel[grid](*args, **constants, num_warps=tile.warps, num_stages=tile.stages)
+
+
+def launch_aligned(kernel: Any, programs: int, tile: Tile, args: tuple[Any, ...], constants: tuple[Any, ...]) -> None:
+    """For kernels whose tensors are all `aligned` and whose integers are not specialised.
+
+    The key below then decides the binary, which skips Triton's own look at every argument.
+    """
+    device = args[0].get_device()
+    key = (kernel.fn, device, args[0].dtype, tile, constants)
+    binary = _compiled.get(key)
+    if binary is not None and device == torch.cuda.current_device():
+        binary[programs, 1, 1](*args, *constants)
+        return
+    binary = launch(kernel, (programs,), tile, *args, *constants)
+    if device >= 0 and not INTERPRETED:
+        _compiled[key] = binary

@@ -1,0 +1,78 @@
+"""Triton pieces that both ops share.
+
+A program takes a tile of ROWS nodes at one end of the links, against all COLUMNS nodes at the other.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def load_cells(edges: tl.tensor, rows: tl.tensor, columns: tl.tensor, N: tl.tensor, SENDS: tl.constexpr) -> tl.tensor:
+    """One graph's bitmask, with the tile's own nodes as rows: senders if SENDS, else receivers."""
+    offsets = columns[None, :] * N + rows[:, None] if SENDS else rows[:, None] * N + columns[None, :]
+    return tl.load(edges + offsets, (rows < N)[:, None] & (columns < N)[None, :], other=0)
+
+
+@triton.jit
+def load_rows(start: tl.tensor, rows: tl.tensor, keep: tl.tensor, stride: tl.tensor, d: tl.tensor, D: tl.tensor) -> tl.tensor:
+    return tl.load(start + rows[:, None] * stride + d[None, :], keep[:, None] & (d < D)[None, :], other=0.0)
+
+
+@triton.jit
+def store_rows(
+    start: tl.tensor, rows: tl.tensor, keep: tl.tensor, stride: tl.tensor, d: tl.tensor, D: tl.tensor, tile: tl.tensor
+) -> None:
+    value = tile.to(start.dtype.element_ty)
+    tl.store(start + rows[:, None] * stride + d[None, :], value, keep[:, None] & (d < D)[None, :])
+
+
+@triton.jit
+def column(table: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(tl.arange(0, table.shape[1])[None, :] == index, table, 0.0), 1)
+
+
+@triton.jit
+def link_scores(
+    cells: tl.tensor, relations: tl.tensor, r: tl.tensor, own: tl.tensor, other: tl.tensor, slope: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Relation r's LeakyReLU scores, -inf where there is no link, and their derivatives."""
+    linked = (cells & (1 << (relations >> 3 * r & 7)).to(tl.uint8)) != 0
+    raw = own[:, None] + other[None, :]
+    return tl.where(linked, tl.where(raw > 0, raw, raw * slope), float("-inf")), tl.where(raw > 0, 1.0, slope)
+
+
+@triton.jit
+def finite_or_zero(largest: tl.tensor) -> tl.tensor:
+    """A shift that is safe for a row with no link."""
+    return tl.where(largest == float("-inf"), 0.0, largest)
+
+
+@triton.jit
+def softmax_step(scores: tl.tensor, largest: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One relation of an online softmax: its numerators, the factor on earlier ones, and the new maximum."""
+    updated = tl.maximum(largest, tl.max(scores, 1))
+    shift = finite_or_zero(updated)
+    return tl.exp(scores - shift[:, None]), tl.exp(largest - shift), updated
+
+
+@triton.jit
+def reciprocal(total: tl.tensor) -> tl.tensor:
+    return 1 / tl.where(total == 0, 1.0, total)
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * 0x21F0AAAD
+    x = (x ^ (x >> 15)) * 0x735A2D97
+    return x ^ (x >> 15)
+
+
+@triton.jit
+def kept(
+    seed: tl.tensor, plane: tl.tensor, r: tl.tensor, receiver: tl.tensor, sender: tl.tensor, threshold: tl.tensor
+) -> tl.tensor:
+    """Matches reference.dropout_mask bit for bit."""
+    stream = _mix(_mix(plane.to(tl.uint32)) + tl.load(seed).to(tl.uint32))
+    link = (((receiver << 16) + sender) * 8 + r).to(tl.uint32)
+    return (_mix(_mix(link) ^ stream) >> 8).to(tl.int32) >= threshold

@@ -1,0 +1,61 @@
+"""Which backends run on this machine, each checked against the reference."""
+
+import platform
+from importlib import metadata
+from typing import NamedTuple
+
+import torch
+
+from amgn_kernels import parity
+from amgn_kernels.backends import BACKENDS, DTYPES, load, refusal
+
+
+class Finding(NamedTuple):
+    backend: str
+    status: str  # "ok", "unavailable" or "FAILED"
+    detail: str
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for name in ("triton", "amgn"):
+        found[name] = next((d.version for d in metadata.distributions(name=name)), "not installed")
+    return found
+
+
+def _errors(backend: str, device: torch.device, dtype: torch.dtype) -> list[parity.Error]:
+    graphs, nodes, dim, heads, relations = 2, 110, 300, 2, (0, 1)
+
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, device=device).to(dtype)
+
+    shape = graphs, nodes, nodes
+    edges = torch.randint(4, shape, dtype=torch.uint8, device=device) * (torch.rand(shape, device=device) < 0.04)
+    op = parity.bind_update(edges, relations, backend=backend)
+    weights = normal(2, 2, dim) / dim**0.5, normal(dim, dim) / dim**0.5
+    scores = normal(graphs, heads, 2, nodes), normal(graphs, heads, 2, nodes)
+    return [
+        *parity.compare_update(op, normal(graphs, nodes, dim), edges, *weights, relations),
+        *parity.compare_attention(backend, *scores, normal(graphs, heads, nodes, 32), edges),
+    ]
+
+
+def _examine(backend: str) -> Finding:
+    device = torch.device("cuda", 0) if backend != "cpp" and torch.cuda.is_available() else torch.device("cpu")
+    reasons = {dtype: refusal(backend, device, dtype) for dtype in DTYPES}
+    if all(reasons.values()):
+        return Finding(backend, "unavailable", str(reasons[torch.float32]))
+    details, passed = [], True
+    for dtype, reason in reasons.items():
+        errors = [] if reason else _errors(backend, device, dtype)
+        passed &= all(error.ok for error in errors)
+        outcome = reason or f"error {max(error.error for error in errors):.0e}"
+        details.append(f"{str(dtype).removeprefix('torch.')}: {outcome}")
+    place = load(backend).instruction_set() if backend == "cpp" else device.type
+    return Finding(backend, "ok" if passed else "FAILED", f"on {place}; {', '.join(details)}")
+
+
+def examine() -> list[Finding]:
+    with torch.random.fork_rng([0] if torch.cuda.is_available() else []):
+        torch.manual_seed(0)
+        return [_examine(backend) for backend in BACKENDS]

@@ -1,0 +1,87 @@
+"""Compiles the Triton kernels for a GPU that is not here, through the host code that launches them.
+
+Run as `python compile_ahead.py ARCH`, without TRITON_INTERPRET. Prints a JSON row for each kernel.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from amgn_kernels.backends import triton as backend
+from amgn_kernels.backends.triton import attention, launch
+from amgn_kernels.backends.triton.tiles import MANY_NODES, TILES
+from amgn_kernels.options import Options
+
+
+class AbsentGPU:
+    def __init__(self, arch):
+        self.arch = arch
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.arch, 32)
+
+
+def describe(binary):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    ptx = binary.asm["ptx"]
+    return {
+        "kernel": binary.name,
+        "shared": binary.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "tensor_cores": "mma" in ptx,
+        "vector_loads": bool(re.search(r"ld\.global\S*\.v[24]\.|cp\.async\S* \[.*\], 0x(8|10)\b", ptx)),
+    }
+
+
+def compile_case(op, case, dim):
+    rows = []
+
+    def compile_only(kernel, grid, tile, *args, **constants):
+        binary = kernel.warmup(*args, **constants, grid=grid, num_warps=tile.warps, num_stages=tile.stages)
+        rows.append({"op": op, "dim": dim, **case._asdict(), **describe(binary)})
+
+    launch.launch = attention.launch = compile_only
+    dtype = torch.bfloat16 if case.item_size == 2 else torch.float32
+    count = 110 if case.max_nodes == 128 else case.max_nodes
+    graphs = -(-MANY_NODES // count) if case.many_graphs else 1
+    edges = torch.zeros(graphs, count, count, dtype=torch.uint8)
+    if op == "update":
+        nodes, score, proj = (torch.zeros(s, dtype=dtype) for s in [(graphs, count, dim), (2, 2, dim), (dim, dim)])
+        options = Options((0, 1), 0.2)
+        _, fired = backend.update_forward(nodes, edges, score, proj, True, options)
+        if dim == 300:  # Only the forward kernel changes its method with D.
+            backend.update_backward(nodes, fired, nodes, edges, score, proj, options)
+    else:
+        # Values for each relation and dropout need the most memory.
+        score, values = torch.zeros(graphs, 2, 2, count), torch.zeros(graphs, 2, 2, count, dim, dtype=dtype)
+        inputs = score, score, values, edges, torch.tensor(0), Options((0, 1), 0.2, False, 0.1)
+        backend.attention_backward(backend.attention_forward(*inputs), *inputs)
+    return rows
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(AbsentGPU(int(sys.argv[1])))
+    update_cases = sorted({case for name, table in TILES.items() if name != "attention" for case in table})
+    jobs = [("update", case, 300) for case in update_cases]
+    jobs += [("update", case, 1024) for case, tile in TILES["update_forward"].items() if tile.resident]
+    jobs += [("attention", case, 128) for case in TILES["attention"]]
+    for job in jobs:
+        for row in compile_case(*job):
+            print(json.dumps(row), flush=True)
