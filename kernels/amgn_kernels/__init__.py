@@ -1,5 +1,6 @@
 """Fused attention over small multi-relation graphs."""
 
+from amgn_kernels.adapters import fuse
 from amgn_kernels.backends import MAX_NODES, BackendUnavailable, backend_for
 from amgn_kernels.edges import pack_edge_index, pack_edge_types, pack_masks, unpack_edges
 from amgn_kernels.functional import attention_weights, group_update, relation_attention
@@ -12,6 +13,7 @@ __all__ = [
     "RelationAttention",
     "attention_weights",
     "backend_for",
+    "fuse",
     "group_update",
     "pack_edge_index",
     "pack_edge_types",

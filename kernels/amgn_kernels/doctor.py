@@ -35,7 +35,7 @@ def _errors(backend: str, device: torch.device, dtype: torch.dtype) -> list[pari
     weights = normal(2, 2, dim) / dim**0.5, normal(dim, dim) / dim**0.5
     scores = normal(graphs, heads, 2, nodes), normal(graphs, heads, 2, nodes)
     return [
-        *parity.compare_update(op, normal(graphs, nodes, dim), edges, *weights, relations),
+        *parity.update_judge(normal(graphs, nodes, dim), edges, *weights, relations)(op),
         *parity.compare_attention(backend, *scores, normal(graphs, heads, nodes, 32), edges),
     ]
 

@@ -70,13 +70,11 @@ def scatter_edges(
 ) -> Tensor | None:
     """Four (E,) lists -> (graphs, nodes, nodes) uint8, or None if an edge occurs twice."""
     cell = (graph * nodes + receiver) * nodes + sender
-    bit = 1 << relation.long()
-    edges = torch.zeros(graphs * nodes * nodes, dtype=torch.uint8, device=cell.device)
-    edges.scatter_add_(0, cell, bit.to(torch.uint8))
-    # A repeat carries in the addition, which leaves fewer set bits than edges. Each cell that has a
-    # repeat is missing some edge's bit, or holds more edges than bits.
-    count = torch.zeros_like(edges).scatter_add_(0, cell, torch.ones_like(cell, dtype=torch.uint8))
-    bits_set = torch.tensor([n.bit_count() for n in range(256)], dtype=torch.uint8, device=cell.device)
-    if (bits_set[edges[cell].long()] != count[cell]).any() or int(count.sum()) != len(cell):
+    bits = (1 << relation.long()).to(torch.uint8)
+    edges = torch.zeros(graphs * nodes * nodes, dtype=torch.uint8, device=cell.device).scatter_add_(0, cell, bits)
+    # Adding a bit twice carries, which leaves fewer set bits than edges. Count them a byte at a time.
+    count = edges - ((edges >> 1) & 0x55)
+    count = (count & 0x33) + ((count >> 2) & 0x33)
+    if int(((count + (count >> 4)) & 0x0F).sum()) != len(cell):
         return None
     return edges.view(graphs, nodes, nodes)

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from amgn_kernels.backends import load
 from amgn_kernels.buffers import new_attention_grads, new_attention_output, new_update_outputs
@@ -64,6 +63,12 @@ attention_backward_op = _define(
 )
 
 
+def _first_order_only() -> None:
+    # once_differentiable would let a second derivative be silently zero when the first starts from a sum.
+    if torch.is_grad_enabled():
+        raise RuntimeError("the fused ops have no second derivative; pass backend='reference' for create_graph")
+
+
 def _save_update(ctx: Any, inputs: Any, output: Any) -> None:
     if not inputs[4]:
         raise ValueError("amgn::group_update needs training=True when its inputs require gradients")
@@ -72,6 +77,7 @@ def _save_update(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 def _update_gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    _first_order_only()
     nodes, score, proj = update_backward_op(grad, *ctx.saved_tensors, *ctx.options)
     return nodes, None, score, proj, *[None] * 6
 
@@ -82,12 +88,13 @@ def _save_attention(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 def _attention_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    _first_order_only()
     return *attention_backward_op(grad, *ctx.saved_tensors, *ctx.options), *[None] * 7
 
 
-torch.library.register_autograd(update_op, once_differentiable(_update_gradients), setup_context=_save_update)
+torch.library.register_autograd(update_op, _update_gradients, setup_context=_save_update)
 torch.library.register_autograd(
-    attention_op, once_differentiable(_attention_gradients), setup_context=_save_attention
+    attention_op, _attention_gradients, setup_context=_save_attention
 )
 
 
@@ -100,8 +107,8 @@ class _EagerUpdate(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _first_order_only()
         nodes, score, proj = ctx.backend.update_backward(grad, *ctx.saved_tensors, ctx.options)
         return nodes, None, score, proj, None, None
 

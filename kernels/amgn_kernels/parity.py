@@ -40,21 +40,26 @@ def _size(tensor: Tensor) -> float:
     return float(tensor.double().square().sum() / max(tensor.numel(), 1)) ** 0.5
 
 
-def compare(op: Op, oracle: Op, inputs: dict[str, Tensor], upstream: Tensor) -> list[Error]:
-    """`op` may be twice as far from `oracle` in float64 as `oracle` itself is in the inputs' dtype."""
-    tensors = list(inputs.values())
-    exact = results(oracle, [tensor.double() for tensor in tensors], upstream)
-    plain = results(oracle, tensors, upstream)
-    ours = results(op, tensors, upstream)
-    rounding = _ROUNDINGS[upstream.dtype] * torch.finfo(upstream.dtype).eps
-    errors = []
-    for name, want, theirs, got in zip(("output", *inputs), exact, plain, ours, strict=True):
-        if (got.shape, got.dtype) != (theirs.shape, theirs.dtype):
-            raise AssertionError(f"{name} is {got.dtype} {got.shape}, expected {theirs.dtype} {theirs.shape}")
+class Judge:
+    """An op may be twice as far from `oracle` in float64 as `oracle` itself is in the inputs' dtype."""
+
+    def __init__(self, oracle: Op, inputs: dict[str, Tensor], upstream: Tensor) -> None:
+        self._names, self._inputs, self._upstream = ("output", *inputs), list(inputs.values()), upstream
+        self._exact = results(oracle, [tensor.double() for tensor in self._inputs], upstream)
+        self._plain = results(oracle, self._inputs, upstream)
+
+    def __call__(self, op: Op) -> list[Error]:
+        rounding = _ROUNDINGS[self._upstream.dtype] * torch.finfo(self._upstream.dtype).eps
         # A softmax's gradient is a difference of terms this large, and may cancel to nothing.
-        size = max(_size(want), _size(upstream) * _size(exact[0])) or 1.0
-        errors.append(Error(name, _size(got - want) / size, max(2 * _size(theirs - want) / size, rounding)))
-    return errors
+        terms = _size(self._upstream) * _size(self._exact[0])
+        ours = results(op, self._inputs, self._upstream)
+        errors = []
+        for name, want, plain, got in zip(self._names, self._exact, self._plain, ours, strict=True):
+            if (got.shape, got.dtype) != (plain.shape, plain.dtype):
+                raise AssertionError(f"{name} is {got.dtype} {got.shape}, expected {plain.dtype} {plain.shape}")
+            size = (_size(want) if name == "output" else max(_size(want), terms)) or 1.0
+            errors.append(Error(name, _size(got - want) / size, max(2 * _size(plain - want) / size, rounding)))
+        return errors
 
 
 def away_from_kinks(nodes: Tensor, edges: Tensor, score: Tensor, proj: Tensor, options: Options) -> Tensor:
@@ -71,14 +76,14 @@ def away_from_kinks(nodes: Tensor, edges: Tensor, score: Tensor, proj: Tensor, o
     return (clear & ~near.any(3).any(1)[..., None]) | ~hears[..., None]
 
 
-def compare_update(
-    op: Op, nodes: Tensor, edges: Tensor, score: Tensor, proj: Tensor, relations: Sequence[int], slope: float = 0.2
-) -> list[Error]:
-    """`op(nodes, score_weight, proj_weight)` against `group_update`, forward and backward."""
+def update_judge(
+    nodes: Tensor, edges: Tensor, score: Tensor, proj: Tensor, relations: Sequence[int], slope: float = 0.2
+) -> Judge:
+    """Judges an `op(nodes, score_weight, proj_weight)` as a `group_update`, forward and backward."""
     options = Options(tuple(relations), slope)
     upstream = torch.randn_like(nodes) * away_from_kinks(nodes, edges, score, proj, options)
     oracle = bind_update(edges, relations, negative_slope=slope, backend="reference")
-    return compare(op, oracle, {"nodes": nodes, "score_weight": score, "proj_weight": proj}, upstream)
+    return Judge(oracle, {"nodes": nodes, "score_weight": score, "proj_weight": proj}, upstream)
 
 
 def bind_update(edges: Tensor, relations: Sequence[int], **options: Any) -> Op:
@@ -96,7 +101,7 @@ def compare_attention(
             return relation_attention(receiver, sender, values, edges, backend=backend, **options)
 
     inputs = {"receiver_score": receiver, "sender_score": sender, "values": values}
-    return compare(partial(attend, backend), partial(attend, "reference"), inputs, upstream)
+    return Judge(partial(attend, "reference"), inputs, upstream)(partial(attend, backend))
 
 
 def require(errors: Sequence[Error]) -> float:

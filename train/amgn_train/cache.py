@@ -21,7 +21,7 @@ def fingerprint(*parts: Any) -> str:
 
 class Cache:
     def __init__(self, folder: Path | None) -> None:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "amgn"
+        default = Path(os.environ.get("AMGN_CACHE") or "~/.cache/amgn")
         self._folder = (folder or default).expanduser()
         self._folder.mkdir(parents=True, exist_ok=True)
 

@@ -11,6 +11,7 @@ from amgn_train.recipe import Recipe
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 INITIAL_LOSS_SCALE = 2**10
 LOSS_SCALE_WINDOW = 500
+FP16_HOPELESS = "the gradients overflow fp16 at any loss scale. Use precision=bf16."
 
 
 class Engine(Protocol):
@@ -25,7 +26,7 @@ class Engine(Protocol):
     def write(self, parameter: nn.Parameter, moment: str | None, value: Tensor) -> None: ...
 
     def scaler_state(self) -> dict[str, float]:
-        """The loss `scale`, and the `clean_steps` since it last changed. Empty except in fp16."""
+        """The loss `scale`, and the `clean_steps` since an overflow. Empty except in fp16."""
 
     def load_scaler_state(self, state: dict[str, float]) -> None: ...
 
@@ -56,7 +57,7 @@ class LocalEngine:
             self._scaler.update()
             self._model.zero_grad()
             if self._scaler.get_scale() < 1:
-                raise UserError("the gradients overflow fp16 at any loss scale. Use precision=bf16.")
+                raise UserError(FP16_HOPELESS)
 
     def read(self, parameter: nn.Parameter, moment: str | None) -> Tensor:
         if moment is None:
@@ -72,7 +73,7 @@ class LocalEngine:
         return {"scale": state["scale"], "clean_steps": state["_growth_tracker"]} if state else {}
 
     def load_scaler_state(self, state: dict[str, float]) -> None:
-        changes = {"scale": state["scale"], "_growth_tracker": int(state["clean_steps"])}
+        changes = {"scale": state["scale"], "_growth_tracker": int(state["clean_steps"]) % LOSS_SCALE_WINDOW}
         self._scaler.load_state_dict(self._scaler.state_dict() | changes)
 
     def close(self) -> None:

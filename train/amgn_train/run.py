@@ -42,7 +42,7 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
     if recipe.wants_deepspeed:
         from amgn_train.zero import check_settings
 
-        check_settings(recipe, ranks)
+        check_settings(recipe)
     if recipe.selector_from:
         recipe = recipe.model_copy(update={"selector": checkpoint.load_config(recipe.selector_from).selector})
 

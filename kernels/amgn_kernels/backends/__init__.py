@@ -28,6 +28,11 @@ def load(name: str) -> ModuleType:
     return importlib.import_module(f"amgn_kernels.backends.{name}")
 
 
+def check_name(name: str) -> None:
+    if name not in ("auto", *BACKENDS):
+        raise ValueError(f"backend must be 'auto' or one of {BACKENDS}, got {name!r}")
+
+
 def refusal(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the backend cannot run here, or None if it can."""
     if name == "reference":
@@ -41,9 +46,8 @@ def refusal(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
 
 @cache
 def _choose(name: str, device: torch.device, dtype: torch.dtype, too_large: bool) -> str:
+    check_name(name)
     if name != "auto":
-        if name not in BACKENDS:
-            raise ValueError(f"backend must be 'auto' or one of {BACKENDS}, got {name!r}")
         if too_large and name != "reference":
             raise BackendUnavailable(f"the {name} backend takes at most {MAX_NODES} nodes a graph")
         if reason := refusal(name, device, dtype):

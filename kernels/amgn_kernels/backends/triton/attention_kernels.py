@@ -37,7 +37,7 @@ def _open(
 def _scores(
     own_score: tl.tensor,
     other_score: tl.tensor,
-    tile: tuple,
+    tile: tl.tuple,
     N: tl.tensor,
     R: tl.tensor,
     relations: tl.tensor,
@@ -51,7 +51,7 @@ def _scores(
 
 
 @triton.jit
-def _statistic(statistics: tl.tensor, which: tl.constexpr, tile: tuple, N: tl.tensor, OWNER: tl.constexpr) -> tl.tensor:
+def _statistic(statistics: tl.tensor, which: tl.constexpr, tile: tl.tuple, N: tl.tensor, OWNER: tl.constexpr) -> tl.tensor:
     plane, rows, columns, _ = tile
     owners = rows[:, None] if OWNER else columns[None, :]
     return tl.load(statistics + (plane * 3 + which) * N + owners, owners < N, other=0.0)
@@ -59,7 +59,7 @@ def _statistic(statistics: tl.tensor, which: tl.constexpr, tile: tuple, N: tl.te
 
 @triton.jit
 def _drop(
-    weights: tl.tensor, seed: tl.tensor, tile: tuple, r: tl.tensor, threshold: tl.tensor, SENDS: tl.constexpr
+    weights: tl.tensor, seed: tl.tensor, tile: tl.tuple, r: tl.tensor, threshold: tl.tensor, SENDS: tl.constexpr
 ) -> tl.tensor:
     if seed is not None:
         plane, rows, columns, _ = tile
@@ -69,7 +69,7 @@ def _drop(
 
 
 @triton.jit
-def _head(start: tl.tensor, strides: tuple, plane: tl.tensor, H: tl.tensor, r: tl.tensor) -> tl.tensor:
+def _head(start: tl.tensor, strides: tl.tuple, plane: tl.tensor, H: tl.tensor, r: tl.tensor) -> tl.tensor:
     return start + plane // H * strides[0] + plane % H * strides[1] + (plane * 0 + r) * strides[2]
 
 
@@ -114,9 +114,9 @@ def weighted_sum(
     threshold: tl.tensor,
     keep_scale: tl.tensor,
     source: tl.tensor,
-    source_strides: tuple,
+    source_strides: tl.tuple,
     out: tl.tensor,
-    out_strides: tuple,
+    out_strides: tl.tuple,
     SENDS: tl.constexpr,
     OWNER: tl.constexpr,
     PER_RELATION: tl.constexpr,
@@ -159,7 +159,7 @@ def _products(
     own_stride: tl.tensor,
     other: tl.tensor,
     other_stride: tl.tensor,
-    tile: tuple,
+    tile: tl.tuple,
     D: tl.constexpr,
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -191,9 +191,9 @@ def score_gradients(
     threshold: tl.tensor,
     keep_scale: tl.tensor,
     own: tl.tensor,
-    own_strides: tuple,
+    own_strides: tl.tuple,
     other: tl.tensor,
-    other_strides: tuple,
+    other_strides: tl.tuple,
     out: tl.tensor,
     SENDS: tl.constexpr,
     OWNER: tl.constexpr,

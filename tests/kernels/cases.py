@@ -1,0 +1,56 @@
+"""Seeded inputs for the kernel tests."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from amgn_kernels import parity
+
+FUSED = ["cpp-portable", "cpp-avx2", "cpp-avx512", "triton", "cuda"]
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+class Target(NamedTuple):
+    name: str
+    device: torch.device
+
+    @property
+    def interpreted(self):
+        return self.name == "triton" and self.device.type == "cpu"
+
+
+def random_edges(graphs, nodes, density):
+    """Directed, with every bit in use, and with a fifth of the nodes hearing nobody."""
+    linked = torch.rand(graphs, 8, nodes, nodes) < density
+    if density < 1:
+        linked &= torch.rand(graphs, 1, nodes, 1) > 0.2
+    return (linked.int() << torch.arange(8)[:, None, None]).sum(1).to(torch.uint8)
+
+
+def update_inputs(edges, dim, relations, dtype=torch.float32, device="cpu"):
+    """nodes, edges, score_weight, proj_weight"""
+    nodes = torch.randn(*edges.shape[:2], dim)
+    score, proj = torch.randn(relations, 2, dim) / max(dim, 1) ** 0.5, torch.randn(dim, dim) / max(dim, 1) ** 0.5
+    nodes, score, proj = (tensor.to(device, dtype) for tensor in (nodes, score, proj))
+    return nodes, edges.to(device), score, proj
+
+
+def attention_inputs(edges, heads, relations, dim, per_relation=False, dtype=torch.float32, device="cpu"):
+    """receiver_score, sender_score, values, edges"""
+    graphs, nodes, _ = edges.shape
+    receiver, sender = torch.randn(2, graphs, heads, relations, nodes).to(device, dtype)
+    values = torch.randn(graphs, heads, *[relations] * per_relation, nodes, dim).to(device, dtype)
+    return receiver, sender, values, edges.to(device)
+
+
+def check_update(target, edges, dim, relations, dtype=torch.float32, slope=0.2):
+    inputs = update_inputs(edges, dim, len(relations), dtype, target.device)
+    op = parity.bind_update(inputs[1], relations, negative_slope=slope, backend=target.name)
+    parity.require(parity.update_judge(*inputs, relations, slope)(op))
+
+
+def check_attention(target, edges, heads, relations, dim, per_relation=False, dtype=torch.float32, **options):
+    inputs = attention_inputs(edges, heads, relations, dim, per_relation, dtype, target.device)
+    parity.require(parity.compare_attention(target.name, *inputs, **options))

@@ -1,0 +1,70 @@
+import ctypes
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import torch
+
+from amgn_kernels import backends
+from amgn_kernels.backends import cpp, cuda
+from tests.kernels.cases import FUSED, Target
+
+
+@pytest.fixture(params=FUSED)
+def target(request):
+    """A backend by name, so that no fallback can pass for it."""
+    name, _, instruction_set = request.param.partition("-")
+    device = torch.device("cuda", 0) if name != "cpp" and torch.cuda.is_available() else torch.device("cpu")
+    if name == "cuda" and device.type == "cpu":
+        pytest.skip("no GPU; test_cuda_on_host.py runs this source")
+    with ExitStack() as stack:
+        if instruction_set:
+            if instruction_set not in cpp.instruction_sets():
+                pytest.skip(f"this processor lacks {instruction_set}")
+            stack.enter_context(cpp.use_instruction_set(instruction_set))
+        yield Target(name, device)
+
+
+@pytest.fixture(params=backends.DTYPES, ids=["fp32", "fp16", "bf16"])
+def dtype(request, target):
+    if target.interpreted and request.param == torch.bfloat16:
+        pytest.skip("Triton's interpreter refuses bfloat16")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def host_library(tmp_path_factory):
+    here, library = Path(__file__).parent, tmp_path_factory.mktemp("shim") / "cuda_on_host.so"
+    source = here.parents[1] / "csrc/cuda/attention.cu"
+    flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-pthread", "-include", here / "cuda_shim.h"]
+    subprocess.run(["c++", *flags, "-x", "c++", source, "-o", library], check=True)
+    return ctypes.CDLL(str(library))
+
+
+@pytest.fixture
+def cuda_on_host(host_library, monkeypatch):
+    """The "cuda" backend, with its kernels on host threads."""
+
+    def call(function, arguments, device):
+        assert getattr(host_library, function)(ctypes.byref(arguments), None) == 0
+
+    monkeypatch.setattr(cuda, "refusal", lambda device, dtype: None)
+    monkeypatch.setattr(cuda._attention, "_call", call)
+    backends._choose.cache_clear()
+    yield Target("cuda", torch.device("cpu"))
+    backends._choose.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def _poisoned_buffers(monkeypatch):
+    """New buffers hold NaN, so that an element which no kernel writes cannot pass by luck."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(self, *args, **kwargs):
+        tensor = new_empty(self, *args, **kwargs)
+        if type(tensor) is not torch.Tensor or torch.compiler.is_compiling():
+            return tensor
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)

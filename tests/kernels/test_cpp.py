@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from amgn_kernels import backend_for, parity, relation_attention
+from amgn_kernels.backends import DTYPES, cpp
+from tests.kernels.cases import random_edges, update_inputs
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_auto_runs_it_on_a_cpu(dtype):
+    assert backend_for("cpu", dtype) == "cpp"
+
+
+def test_it_picks_the_instruction_set_that_torch_finds():
+    expected = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "portable")
+    assert cpp.instruction_set() == expected
+
+
+@pytest.mark.parametrize(("graphs", "density"), [(1, 0.03), (1, 1), (7, 0.03)])
+def test_the_bits_do_not_depend_on_the_number_of_threads(graphs, density, request):
+    request.addfinalizer(lambda threads=torch.get_num_threads(): torch.set_num_threads(threads))
+    nodes, edges, score, proj = update_inputs(random_edges(graphs, 70, density), 50, 2)
+    op, upstream = parity.bind_update(edges, (0, 1), backend="cpp"), torch.randn_like(nodes)
+    found = []
+    for threads in (1, 2, 5):
+        torch.set_num_threads(threads)
+        found.append(parity.results(op, (nodes, score, proj), upstream))
+    assert all(torch.equal(a, b) for other in found[1:] for a, b in zip(found[0], other, strict=True))
+
+
+@pytest.mark.parametrize("instruction_set", cpp.instruction_sets())
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_every_16_bit_value_converts_and_rounds_as_torch_does(dtype, instruction_set):
+    """Node 0 hears the mean of two nodes, which is exact in float32 and then rounded."""
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    every = every[~((every.float().abs() < 1e-37) & (every != 0))]  # Halving these would round in float32.
+    edges = torch.tensor([[[0, 1, 1], [0, 0, 0], [0, 0, 0]]], dtype=torch.uint8)
+    score = torch.zeros(1, 1, 1, 3)
+    for other in (every, every.roll(1), every[torch.randperm(len(every))]):
+        with cpp.use_instruction_set(instruction_set):
+            out = relation_attention(score, score, torch.stack([every, every, other])[None, None], edges, backend="cpp")
+        expected = (every.float() / 2 + other.float() / 2).to(dtype)
+        torch.testing.assert_close(out[0, 0, 0], expected, rtol=0, atol=0, equal_nan=True)

@@ -1,0 +1,90 @@
+import copy
+import json
+
+import pytest
+import torch
+
+from amgn_kernels import fuse
+from bench.pair_layers import DFGNAttention, GATSelfAttention
+
+LAYERS = {"dfgn": (DFGNAttention, 2), "hgn": (GATSelfAttention, 8)}
+projects = pytest.mark.parametrize("project", LAYERS)
+
+
+def call(layer, x, adj, mask, query):
+    if isinstance(layer, DFGNAttention):
+        return layer(x, adj, None, adj_mask=mask, query_vec=query)
+    return layer(x, adj, mask, query)
+
+
+def fused_only(layer, backend):
+    """Its own code is disabled after the swap, so that it cannot be what passes."""
+    fused = fuse(layer, backend=backend)
+    fused.attend = None
+    return fused
+
+
+def check_recorded(project, folder, backend, device, dtype):
+    record = json.loads((folder / "layers" / f"{project}.json").read_text())
+    state = {key: torch.tensor(value, dtype=dtype) for key, value in record.pop("state_dict").items()}
+    data = {key: torch.tensor(value, dtype=dtype, device=device) for key, value in record.items()}
+    kind, types = LAYERS[project]
+    layer = fused_only(kind(6, 4, 5, types).to(device, dtype), backend)
+    layer.load_state_dict(state)
+    x = data["input_state"].requires_grad_()
+    out = call(layer, x, data["adj"], data["mask"], data["query_vec"])
+    found = out, *torch.autograd.grad(out, x, data["grad_output"])
+    tolerance = 100 * torch.finfo(dtype).eps
+    torch.testing.assert_close(found, (data["output"], data["grad_input"]), rtol=tolerance, atol=tolerance)
+
+
+@projects
+def test_the_projects_own_results_in_float32(project, real_data, target):
+    check_recorded(project, real_data, target.name, target.device, torch.float32)
+
+
+@projects
+def test_the_projects_own_results_on_the_cuda_source(project, real_data, cuda_on_host):
+    check_recorded(project, real_data, "cuda", "cpu", torch.float32)
+
+
+@projects
+def test_the_projects_own_results_in_float64(project, real_data):
+    check_recorded(project, real_data, "reference", "cpu", torch.float64)
+
+
+@projects
+@pytest.mark.parametrize(("dropout", "gated", "masked"), [(0, True, True), (0.3, True, False), (0, False, True)])
+def test_outputs_and_all_gradients_match_the_pair_form(target, project, dropout, gated, masked):
+    kind, types = LAYERS[project]
+    plain = kind(6, 4, 5, types, dropout).to(target.device)
+    plain.q_attn = gated
+    fused = fused_only(copy.deepcopy(plain), target.name)
+    adj = (torch.randint(types + 1, (2, 11, 11)) * (torch.rand(2, 11, 1) < 0.8)).float().to(target.device)
+    x, mask, query = (torch.rand(s, device=target.device).requires_grad_() for s in [(2, 11, 6), (2, 11, 1), (2, 5)])
+    found = []
+    for layer in (plain, fused):
+        torch.manual_seed(1)
+        out = call(layer, x, adj, mask if masked else None, query)
+        found.append((out, torch.autograd.grad(out.sin().sum(), [x, mask, query, *layer.parameters()], allow_unused=True)))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+    assert list(fused.state_dict()) == list(plain.state_dict())
+
+
+def test_a_changed_copy_of_the_layer_is_left_alone(caplog):
+    class Changed(GATSelfAttention):
+        def attend(self, x, adj, mask, query):
+            return super().attend(x, adj.mT, mask, query)
+
+    state = torch.get_rng_state
+    layer = Changed(6, 4, 5, 2)
+    before = state()
+    assert type(fuse(layer)) is Changed and "something other than" in caplog.text
+    assert torch.equal(state(), before)
+
+
+def test_an_unknown_edge_type_runs_the_original_code():
+    layer = GATSelfAttention(6, 4, 5, 2)
+    inputs = torch.randn(1, 5, 6), torch.randint(4, (1, 5, 5)).float(), None, torch.randn(1, 5)
+    expected = layer(*inputs)
+    assert inputs[1].max() == 3 and torch.equal(fuse(layer)(*inputs), expected)

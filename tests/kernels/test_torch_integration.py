@@ -1,0 +1,91 @@
+"""Autocast, opcheck, torch.compile and the modules."""
+
+
+import pytest
+import torch
+
+from amgn_kernels import GroupUpdate, RelationAttention, group_update, ops, parity
+from amgn_kernels.options import Options
+from tests.kernels.cases import attention_inputs, random_edges, update_inputs
+
+pytestmark = pytest.mark.parametrize("target", ["cpp", "triton", "cuda"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _poisoned_buffers():
+    """Tracing must see torch's own new_empty."""
+
+
+def test_autocast_computes_in_its_dtype_and_keeps_gradients_in_float32(target):
+    nodes, edges, score, proj = update_inputs(random_edges(2, 17, 0.1), 33, 2, device=target.device)
+    op, upstream = parity.bind_update(edges, (0, 1), backend=target.name), torch.randn_like(nodes).half()
+    with torch.autocast(target.device.type, torch.float16):
+        out, *grads = parity.results(op, (nodes, score, proj), upstream)
+    expected, *expected_grads = parity.results(op, [t.half() for t in (nodes, score, proj)], upstream)
+    assert out.dtype == torch.float16 and torch.equal(out, expected)
+    for grad, want in zip(grads, expected_grads, strict=True):
+        torch.testing.assert_close(grad, want.float(), rtol=1e-2, atol=1e-2)
+
+
+def test_float_weights_follow_half_nodes(target):
+    nodes, edges, score, proj = update_inputs(random_edges(2, 17, 0.1), 33, 2, device=target.device)
+    op = parity.bind_update(edges, (0, 1), backend=target.name)
+    assert torch.equal(op(nodes.half(), score, proj), op(nodes.half(), score.half(), proj.half()))
+
+
+def test_opcheck(target):
+    edges = random_edges(2, 7, 0.2)
+    *inputs, on_device = attention_inputs(edges, 2, 2, 7, True, device=target.device)
+    leaves = [tensor.clone().requires_grad_() for tensor in inputs]
+    seed, options = torch.tensor(5, device=target.device), Options((0, 1), 0.2, True, 0.25)
+    reports = [torch.library.opcheck(ops.attention_op, (*leaves, on_device, seed, *options, target.name))]
+    if target.name != "cuda":  # There, group_update is made of the operator above.
+        nodes, _, score, proj = update_inputs(edges, 7, 2, device=target.device)
+        leaves = nodes.requires_grad_(), on_device, score.requires_grad_(), proj.requires_grad_()
+        reports.append(torch.library.opcheck(ops.update_op, (*leaves, True, *Options((0, 1), 0.2), target.name)))
+    assert {outcome for report in reports for outcome in report.values()} == {"SUCCESS"}
+
+
+class Both(torch.nn.Module):
+    def __init__(self, backend):
+        super().__init__()
+        self.update = GroupUpdate(7, (0, 1), backend=backend)
+        self.attend = RelationAttention(7, 5, heads=2, num_relations=3, per_relation_values=True, backend=backend)
+
+    def forward(self, nodes, edges):
+        return self.attend(self.update(nodes * 2, edges), edges).sin()
+
+
+def test_compiles_as_one_graph_for_changing_sizes(target):
+    torch.compiler.reset()
+    model = Both("auto" if target.name == "cpp" else target.name).to(target.device)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager" if target.interpreted else "inductor")
+    for graphs, count in ((2, 7), (3, 9)):
+        nodes, edges, _, _ = update_inputs(random_edges(graphs, count, 0.2), 7, 2, device=target.device)
+        found = []
+        for run in (compiled, model):
+            out = run(nodes.requires_grad_(), edges)
+            found.append((out, torch.autograd.grad(out.sum(), [nodes, *model.parameters()])))
+        torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+def test_a_second_derivative_is_refused_and_not_silently_zero(target):
+    nodes, edges, score, proj = update_inputs(random_edges(1, 7, 0.2), 7, 2, device=target.device)
+    out = group_update(nodes.requires_grad_(), edges, score, proj, relations=(0, 1), backend=target.name)
+    with pytest.raises(RuntimeError, match="backend='reference'"):
+        torch.autograd.grad(out.sum(), nodes, create_graph=True)[0].sum().backward()
+
+
+@pytest.mark.parametrize("per_relation", [False, True])
+def test_the_modules_weights_explain_their_outputs(target, per_relation):
+    nodes, edges, _, _ = update_inputs(random_edges(2, 7, 0.2), 7, 2, device=target.device)
+    update = GroupUpdate(7, (4, 2), backend=target.name).to(target.device)
+    heard = update.attention_weights(nodes, edges).sum(1) @ nodes
+    torch.testing.assert_close(update(nodes, edges), nodes + (heard @ update.proj_weight.T).relu())
+
+    options = {"heads": 2, "num_relations": 3, "per_relation_values": per_relation, "dropout": 0.5}
+    attend = RelationAttention(7, 5, **options, backend=target.name).to(target.device).eval()
+    values = torch.einsum("bni,rhdi->bhrnd", nodes, attend.value_weight)
+    expected = (attend.attention_weights(nodes, edges) @ values).sum(2).transpose(1, 2).flatten(2)
+    torch.testing.assert_close(attend(nodes, edges), expected)
+    assert not torch.allclose(attend.train()(nodes, edges), expected)
