@@ -1,6 +1,7 @@
 """Builds csrc/ into plain shared libraries, which amgn_kernels loads with ctypes.
 
 They use no torch or Python headers, so one build serves every supported torch.
+AMGN_LIBRARIES limits the build to some of portable,avx2,avx512,cuda; AMGN_CXXFLAGS adds C++ flags.
 """
 
 import os
@@ -14,12 +15,13 @@ from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 PACKAGE = "amgn_kernels.backends"
-INSTRUCTION_SETS = {"portable": []}
+INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma"]
 OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
 CPU_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", "-Wall", *OPENMP]
+EXTRA_FLAGS = os.environ.get("AMGN_CXXFLAGS", "").split()
 CUDA_FLAGS = [
     *("-std=c++17", "-O3", "-shared", "-Xcompiler=-fPIC,-fvisibility=hidden"),
     *(f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in (80, 90)),
@@ -55,15 +57,17 @@ libraries = [
         f"{PACKAGE}.libamgn_{name}",
         files("cpu/*.cpp"),
         depends=files("**/*.h"),
-        extra_compile_args=CPU_FLAGS + flags,
-        extra_link_args=OPENMP,
+        extra_compile_args=CPU_FLAGS + flags + EXTRA_FLAGS,
+        extra_link_args=OPENMP + EXTRA_FLAGS,
         language="c++",
         optional=True,
     )
     for name, flags in INSTRUCTION_SETS.items()
 ]
-if NVCC and files("cuda/*.cu"):
+if NVCC:
     libraries.append(Extension(f"{PACKAGE}.libamgn_cuda", files("cuda/*.cu"), optional=True))
+if wanted := os.environ.get("AMGN_LIBRARIES"):
+    libraries = [library for library in libraries if library.name.rpartition("_")[2] in wanted.split(",")]
 
 setup(
     packages=[*find_packages(include=["amgn", "amgn.*"]), *find_packages("kernels"), *find_packages("train")],

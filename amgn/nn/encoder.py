@@ -62,10 +62,10 @@ def load_architecture(config: EncoderConfig) -> PreTrainedConfig:
     if config.encoder == SCRATCH:
         architecture = BertConfig(
             vocab_size=_SCRATCH_VOCABULARY,
-            hidden_size=64,
+            hidden_size=32,
             num_hidden_layers=2,
             num_attention_heads=2,
-            intermediate_size=128,
+            intermediate_size=64,
             hidden_dropout_prob=0.0,
             attention_probs_dropout_prob=0.0,
             max_position_embeddings=config.max_length,

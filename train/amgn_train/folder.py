@@ -16,6 +16,7 @@ from amgn.errors import UserError
 
 _RUN = "run.json"
 _LOCK = ".lock"
+LOCK_SECONDS = 5  # Time for a killed job to let go.
 
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -60,7 +61,7 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / _LOCK)
         try:
-            lock.acquire(timeout=5)
+            lock.acquire(timeout=LOCK_SECONDS)
         except Timeout:
             raise UserError(f"another job is training in {self.path}") from None
         try:

@@ -51,6 +51,11 @@ class Trainer:
             engine = LocalEngine(model, optimizer, recipe, ranks.device)
         self.state = TrainingState(model, optimizer, engine, ranks)
 
+    def resume(self, checkpoint: Path) -> int:
+        """Restore the optimizer of a model that already has the checkpoint's weights. Returns the steps done."""
+        self.step(0, [], rate=0.0)  # Optimizers make their state in their first step.
+        return self.state.restore(checkpoint)
+
     def step(self, number: int, batch: Sequence[int] | np.ndarray, rate: float) -> float:
         """Update the weights from one global batch, and return its mean loss."""
         stage, ranks, engine = self._stage, self._ranks, self.state.engine
@@ -88,8 +93,7 @@ def fit(stage: Stage, recipe: Recipe, ranks: Ranks, checkpoints: Checkpoints, lo
     trainer = Trainer(stage, recipe, ranks)
     done = 0
     if saved:
-        trainer.step(0, [], rate=0.0)  # Optimizers make their state in their first step.
-        done = trainer.state.restore(saved[-1])
+        done = trainer.resume(saved[-1])
         ranks.say(f"{stage.name}: resuming after step {done} of {len(batches)}")
 
     with ExitStack() as stack:

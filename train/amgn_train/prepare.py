@@ -1,6 +1,7 @@
 """Preparation: examples become the selector's pairs and the reader's features, once and in parallel."""
 
 import hashlib
+import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -31,6 +32,12 @@ _CHUNK = 64
 _MAX_DEFAULT_WORKERS = 16
 
 
+def _content(example: Example) -> bytes:
+    """What training reads of a question. Saved runs hold a digest of this, so its form must not change."""
+    labels = example.labels and [example.labels.answer, example.labels.facts]
+    return json.dumps([example.question, [[p.title, p.sentences] for p in example.paragraphs], labels]).encode()
+
+
 class Questions:
     """A labelled source, checked once and then streamed as often as needed."""
 
@@ -39,7 +46,7 @@ class Questions:
         digest = hashlib.sha256()
         self._count = 0
         for example in self:
-            digest.update(ascii(example).encode())
+            digest.update(_content(example))
             self._count += 1
         self.digest = digest.hexdigest()
 

@@ -89,7 +89,8 @@ def _fetch_encoders(recipe: Recipe, questions: Questions, out: Path) -> dict[str
             found[name] = checkpoint.load_architecture(source), encoder.load_tokenizer(source)
         elif config.encoder == SCRATCH:
             texts = (t for e in questions for t in (e.question, *(p.layout()[0] for p in e.paragraphs)))
-            found[name] = encoder.load_architecture(config), encoder.scratch_tokenizer(texts)
+            architecture, tokenizer = found[name] = encoder.load_architecture(config), encoder.scratch_tokenizer(texts)
+            architecture.vocab_size = len(tokenizer)
         else:
             found[name] = encoder.load_architecture(config), encoder.load_tokenizer(config.encoder)
     return found

@@ -13,6 +13,8 @@ from amgn_kernels.backends import DTYPES
 from amgn_kernels.buffers import new_attention_grads, new_attention_output, row_strides, unit_stride
 from amgn_kernels.options import Options
 
+LIBRARIES = Path(__file__).parent
+
 
 def _fields(*groups: tuple[str, Any]) -> list[tuple[str, Any]]:
     return [(name, kind) for names, kind in groups for name in names.split()]
@@ -49,7 +51,7 @@ class Attention(Structure):
 
 def open_library(name: str) -> ctypes.CDLL:
     """Raises OSError if it was not built, or cannot be loaded."""
-    return ctypes.CDLL(str(Path(__file__).with_name(f"libamgn_{name}.so")))
+    return ctypes.CDLL(str(LIBRARIES / f"libamgn_{name}.so"))
 
 
 def problem(edges: Tensor, features: Tensor, options: Options) -> Problem:

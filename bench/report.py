@@ -1,0 +1,172 @@
+"""Turns bench/results into docs/results.md and its plots: `make report`."""
+
+import argparse
+import csv
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+
+from amgn.atomic import atomic_path, write_text
+
+Row = dict[str, str]
+
+ROOT = Path(__file__).parents[1]
+AXES = {"graphs": "B", "nodes": "N", "dim": "D", "density": "density", "dtype": "dtype"}
+PASSES = ("forward", "forward+backward")
+OURS = ("triton", "cuda", "cpp")
+COLOURS = {"triton": "C3", "cpp": "C3", "cuda": "C1", "dense": "C0", "compiled": "C9", "pyg": "C4", "sparse": "C2"}
+
+
+def _read(path: Path) -> list[Row]:
+    if not path.exists():
+        return []
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def _by(rows: Iterable[Row], *keys: str) -> dict[tuple[str, ...], list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple(row[key] for key in keys)].append(row)
+    return groups
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _number(value: str | float) -> str:
+    """Three significant figures."""
+    return "" if value == "" else f"{float(f'{float(value):.3g}'):,g}"
+
+
+def _error(row: Row) -> str:
+    return f"{float(row['error']):.0e}" if row["error"] and float(row["error"]) else ""
+
+
+def _hop(rows: list[Row]) -> Iterable[str]:
+    for point, group in _by(rows, *AXES, "source").items():
+        first = group[0]["contender"]
+        lead = f"{first}+graph" if any(row["contender"] == f"{first}+graph" for row in group) else first
+        ours = {row["pass"]: float(row["ms"]) for row in group if row["contender"] == lead}
+        lines = []
+        for (name,), passes in _by(group, "contender").items():
+            cells = dict.fromkeys(PASSES, ("", "", ""))
+            for row in passes:
+                ratio = f"{float(row['ms']) / ours[row['pass']]:.2f}" if row["ms"] else ""
+                cells[row["pass"]] = _number(row["ms"]) or row["note"], ratio, _number(row["peak_mb"])
+            lines.append([name, *cells[PASSES[0]], *cells[PASSES[1]], _error(passes[0])])
+        graphs = "graphs from a file" if point[-1] == "file" else "generated graphs"
+        yield f"### One hop at B={point[0]}, N={point[1]}, D={point[2]}, {point[4]}, on {graphs}"
+        yield _table(["", "Forward, ms", f"/ {lead}", "MB", "With backward, ms", f"/ {lead}", "MB", "Error"], lines)
+
+
+def _sweep(rows: list[Row]) -> str:
+    """The leading backend against the best baseline at each point, with CUDA graphs wherever they help."""
+    lines = []
+    for point, group in _by(rows, *AXES).items():
+        line = list(point)
+        for name in PASSES:
+            best: dict[str, float] = defaultdict(lambda: math.inf)
+            for row in group:
+                if row["pass"] == name and row["ms"]:
+                    contender = row["contender"].removesuffix("+graph")
+                    best[contender] = min(best[contender], float(row["ms"]))
+            ours, floor = best[group[0]["contender"]], best.pop("floor")
+            rival = min((other for other in best if other not in OURS), key=best.__getitem__)
+            line += [_number(ours), f"{best[rival] / ours:.2f} ({rival})", f"{ours / floor:.2f}"]
+        lines.append([*line, "; ".join(sorted({f"{r['contender']}: {r['note']}" for r in group if r["note"]}))])
+    ratios = ["Best baseline / ours", "Ours / floor"]
+    return _table([*AXES.values(), "Forward, ms", *ratios, "With backward, ms", *ratios, "Notes"], lines)
+
+
+def _plot(rows: list[Row], path: Path) -> None:
+    figure = Figure(figsize=(13, 6.4), layout="constrained")
+    grid = figure.subplots(2, 4, sharey="row", sharex="col")
+    centre = {axis: max(_by(rows, axis).items(), key=lambda item: len(item[1]))[0][0] for axis in AXES}
+    # On a GPU, show each contender under CUDA graphs where it has them.
+    for panels, name_of_pass in zip(grid, PASSES, strict=True):
+        timed = [row for row in rows if row["pass"] == name_of_pass and row["ms"]]
+        names = {row["contender"] for row in timed}
+        for panel, axis in zip(panels, AXES, strict=False):
+            along = [row for row in timed if all(row[other] == centre[other] for other in AXES if other != axis)]
+            ticks = list(dict.fromkeys(row[axis] for row in along))
+            place = {tick: i if axis == "density" else float(tick) for i, tick in enumerate(ticks)}
+            for (name,), line in _by(along, "contender").items():
+                if f"{name}+graph" not in names:
+                    x, y = zip(*sorted((place[row[axis]], float(row["ms"])) for row in line), strict=True)
+                    base = name.removesuffix("+graph")
+                    style = "--" if name == "floor" else "o-"
+                    panel.plot(x, y, style, color=COLOURS.get(base, "grey"), label=base, lw=2.5 if base in OURS else 1.2, ms=4)
+            panel.set(xscale="linear" if axis == "density" else "log", yscale="log")
+            panel.set_xticks(list(place.values()), list(place))
+            panel.xaxis.set_minor_locator(NullLocator())
+            panel.grid(alpha=0.3)
+            if name_of_pass == PASSES[-1]:
+                panel.set_xlabel(AXES[axis])
+        panels[0].set_ylabel(f"{name_of_pass}, ms a hop")
+    figure.legend(*grid[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=7, frameon=False)
+    figure.suptitle(f"{rows[0]['hardware']}, {centre['dtype']}; lower is better")
+    with atomic_path(path) as partial:
+        figure.savefig(partial, format="png", dpi=80)
+
+
+def _model(rows: list[Row]) -> Iterable[str]:
+    for (work, recipe, questions, dtype), group in _by(rows, "work", "recipe", "questions", "dtype").items():
+        model = "a trained model" if recipe == "trained" else f"the shape of `{recipe}`"
+        yield f"### A {work}: {model}, {questions} questions, {dtype}"
+        lines = ([row["stage"], _number(row["ms"]), f"{float(row['share']):.1%}"] for row in group)
+        yield _table(["Stage", "ms", "Share"], lines)
+
+
+def _layers(rows: list[Row]) -> str:
+    fused = {row["layer"]: float(row["ms"]) for row in rows if row["form"] == "fused"}
+    lines = (
+        [r["layer"], r["form"], _number(r["ms"]), _number(float(r["ms"]) / fused[r["layer"]]), _number(r["peak_mb"]), _error(r)]
+        for r in rows
+    )
+    return _table(["Layer", "Form", "ms", "/ fused", "MB", "Error"], lines)
+
+
+def _plain(rows: list[Row]) -> str:
+    keys = [key for key in rows[0] if key not in ("hardware", "versions", "spread")]
+    return _table([key.replace("_", " ") for key in keys], ([row[key] for key in keys] for row in rows))
+
+
+def _machine(folder: Path, docs: Path) -> Iterable[str]:
+    suites = {name: _read(folder / f"{name}.csv") for name in ("hop", "sweep", "growth", "layers", "model", "prepare")}
+    stamp = next((rows[0] for rows in suites.values() if rows), None)
+    if stamp is None:
+        return
+    yield f"## {stamp['hardware']}"
+    yield f"Versions: {stamp['versions'].replace(' ', ', ').replace('=', ' ')}."
+    yield from _hop(suites["hop"])
+    if suites["sweep"]:
+        _plot(suites["sweep"], docs / f"{folder.name}.png")
+        yield from ("### Sweep", f"![Time for one hop along each axis]({folder.name}.png)", _sweep(suites["sweep"]))
+    if suites["growth"]:
+        yield from ("### Ten times the batch, with backward", _plain(suites["growth"]))
+    if suites["layers"]:
+        yield from ("### Fused layers, with backward", _layers(suites["layers"]))
+    yield from _model(suites["model"])
+    if suites["prepare"]:
+        yield from ("### Preparation", _plain(suites["prepare"]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=Path, default=ROOT / "bench/results", help="a folder for each machine")
+    parser.add_argument("--docs", type=Path, default=ROOT / "docs")
+    args = parser.parse_args()
+    parts = ["# Benchmark results", "`make report` writes this page. [Benchmarks](benchmarks.md) gives the method."]
+    for folder in sorted(args.results.iterdir()):
+        parts += _machine(folder, args.docs)
+    write_text(args.docs / "results.md", "\n\n".join(parts) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""Preparation from a cold cache, at one and ten times the data, and the padding of training batches."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+
+from bench.results import Results
+
+
+def _repeat(source: str, copies: int, target: Path) -> None:
+    from amgn.data.files import read
+
+    with target.open("w") as file:
+        for copy in range(copies):
+            for id, record in read(source, lambda id, record: (id, record)):
+                print(json.dumps({**record, "_id": f"{id}-{copy}"}, default=float), file=file)
+
+
+def _prepare(data: str, cache: str) -> dict[str, float]:
+    """All that `small` prepares. The first distractor stands in for the trained selector's choice."""
+    from amgn.nn.encoder import load_tokenizer
+    from amgn_train.batches import epoch_batches
+    from amgn_train.prepare import Preparation, Questions
+    from amgn_train.recipe import load_recipe
+
+    recipe = load_recipe("small", [f"cache_dir={cache}"])
+    selector, reader = (load_tokenizer(part.encoder).backend_tokenizer for part in (recipe.selector, recipe.reader))
+    start = time.perf_counter()
+    questions = Questions(data, None, unique_ids=True)
+    preparation = Preparation(questions, recipe)
+    pairs = preparation.pairs(selector)
+    features = preparation.features(reader, [(e.gold() + e.distractors())[:3] for e in questions])
+    row = {"questions": len(questions), "seconds": time.perf_counter() - start}
+    for name, lengths, size in (("selector", pairs.lengths(), 32), ("reader", features.lengths(), 32)):
+        padded = sum(len(batch) * int(lengths[batch].max()) for batch in epoch_batches(lengths, size, 0, 0))
+        row[f"{name}_padding"] = 1 - float(np.sum(lengths)) / padded
+    return row
+
+
+def _measure(data: Path, cache: Path) -> dict[str, float]:
+    """In a new process. Memory is the proportional set size of it and its workers, sampled."""
+    import psutil
+
+    process = psutil.Popen([sys.executable, "-m", __name__, data, cache], stdout=subprocess.PIPE)
+    peak = 0
+    while process.poll() is None:
+        family = {process.pid, *(child.pid for child in process.children(recursive=True))}
+        try:
+            peak = max(peak, sum(psutil.Process(pid).memory_full_info().pss for pid in family))
+        except psutil.NoSuchProcess:
+            continue  # A worker ended between the two calls: sample again.
+        time.sleep(0.5)
+    assert process.returncode == 0
+    return json.loads(process.stdout.read()) | {"peak_mb": peak / 1e6}
+
+
+def test_preparation(benchmark: Any, results: Results, request: pytest.FixtureRequest, tmp_path: Path) -> None:
+    if not request.config.getoption("data"):
+        pytest.skip("needs --data, a few thousand labelled questions")
+
+    def both_sizes() -> list[dict[str, float]]:
+        rows = []
+        for copies in (1, 10):
+            _repeat(request.config.getoption("data"), copies, tmp_path / "data.jsonl")
+            rows.append(_measure(tmp_path / "data.jsonl", tmp_path / f"cache-{copies}"))
+        return rows
+
+    one, ten = benchmark.pedantic(both_sizes)
+    for row in (one, ten):
+        results.add("prepare", **row, questions_a_second=row["questions"] / row["seconds"])
+    results.at_least("preparation, questions a second", one["questions"] / one["seconds"], 100)
+    results.at_most("preparation time at ten times the data", ten["seconds"] / one["seconds"], 11)
+    results.at_most("preparation memory at ten times the data", ten["peak_mb"] / one["peak_mb"], 1.5)
+    results.at_most("padding", max(one["selector_padding"], one["reader_padding"]), 0.1)
+
+
+if __name__ == "__main__":
+    print(json.dumps(_prepare(*sys.argv[1:])))

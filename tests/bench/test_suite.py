@@ -1,0 +1,63 @@
+"""The benchmarks' own correctness. Nothing here is timed against a target."""
+
+import numpy as np
+import pytest
+import torch
+
+from amgn_kernels import parity, unpack_edges
+from bench import graphs, report
+from bench.baselines import BASELINES
+from bench.hop import Hop, Point
+from bench.timing import interleave
+
+
+def statistics(edges):
+    links = unpack_edges(edges, range(6)).sum((2, 3)).float().mean(0).tolist()
+    return links + [unpack_edges(edges, group).any(1).any(-1).sum(1).float().mean().item() for group in graphs.GROUPS]
+
+
+def test_generated_graphs_match_the_real_ones(real_data):
+    generated, real = statistics(graphs.generate(1000)), statistics(graphs.load(real_data / "graphs_256.npz"))
+    assert generated[:6] == pytest.approx(real[:6], rel=0.2)
+    assert generated[6:] == pytest.approx(real[6:], rel=0.05)
+
+
+@pytest.mark.parametrize("nodes", [16, 110, 512])
+def test_the_generator_is_seeded(nodes):
+    edges = graphs.generate(3, nodes)
+    assert edges.shape == (3, nodes, nodes) and edges.flatten(1).any(1).all()
+    assert torch.equal(edges, graphs.generate(3, nodes)) and not torch.equal(edges, graphs.generate(3, nodes, seed=1))
+
+
+def test_saved_graphs_must_be_a_bitmask(tmp_path):
+    np.savez(tmp_path / "graphs.npz", edges=np.zeros((2, 3, 3)))
+    with pytest.raises(ValueError, match="uint8"):
+        graphs.load(tmp_path / "graphs.npz")
+
+
+@pytest.mark.parametrize("name", ["dense", "pyg", "sparse"])
+@pytest.mark.parametrize("density", ["real", "1.0"])
+def test_the_baselines_compute_the_op(name, density):
+    hop = Hop(Point(graphs=2, nodes=16, dim=8, density=density, dtype="float32"), graphs.generate(2, 16))
+    parity.require(hop.errors(hop.bind(BASELINES[name])))
+
+
+def test_contenders_take_turns(monkeypatch):
+    monkeypatch.setattr("bench.timing._SAMPLE_SECONDS", 0)
+    order = []
+    assert list(interleave({name: lambda name=name: order.append(name) for name in "ab"}, budget=0)) == ["a", "b"]
+    assert order == ["a", "b"] * 7
+
+
+def test_the_results_page_is_current(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["report", "--docs", str(tmp_path)])
+    report.main()
+    assert (tmp_path / "results.md").read_text() == (report.ROOT / "docs/results.md").read_text()
+
+
+def test_the_fuse_example_trains_both_forms_to_the_same_outputs(capsys):
+    from bench import fuse_example
+
+    fuse_example.main(steps=2)
+    lines = dict(line.split(": ") for line in capsys.readouterr().out.splitlines())
+    assert 0 < float(lines["largest difference in outputs"]) < 1e-4

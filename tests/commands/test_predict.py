@@ -1,0 +1,119 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from amgn import Pipeline
+from amgn.data.example import is_blank
+from amgn_kernels.backends import cpp
+from tests import samples
+
+pytestmark = pytest.mark.xdist_group("model")
+
+
+@pytest.fixture
+def predict(amgn_command, model, tmp_path):
+    def predict(records, *options, folder=model, fails=None):
+        (tmp_path / "in.json").write_text(json.dumps(records))
+        out = tmp_path / "out.json"
+        amgn_command("predict", tmp_path / "in.json", "--out", out, "--model", folder, *options, fails=fails)
+        return json.loads(out.read_text()) if out.exists() else None
+
+    return predict
+
+
+def test_train_predict_evaluate_learns_the_training_questions(predict, amgn_command, tmp_path):
+    assert set(predict(samples.records())) == {"answer", "sp"}
+    scores = json.loads(amgn_command("evaluate", tmp_path / "out.json", samples.TRAIN, "--json").stdout)
+    assert scores["f1"] > 0.6 and scores["sp_f1"] > 0.6
+    table = amgn_command("evaluate", tmp_path / "out.json", samples.TRAIN).stdout
+    assert f"{100 * scores['joint_f1']:.2f}" in table and "comparison" in table
+
+
+def test_labels_batches_and_order_do_not_change_predictions(predict):
+    records = samples.records()
+    expected = predict(records)
+    assert predict([{k: r[k] for k in ("_id", "question", "context")} for r in records[::-1]], "--batch-size", 1) == expected
+    assert predict([r | {"answer": 5, "supporting_facts": "?", "context": r["context"][::-1]} for r in records]) == expected
+    assert list(predict(records, "--limit", 2)["answer"]) == ["train-1", "train-2"]
+
+
+def test_the_python_api_agrees_with_the_command(predict, model):
+    record = samples.records()[0]
+    prediction, expected = Pipeline.from_pretrained(model)(record["question"], record["context"]), predict([record])
+    assert prediction.answer == expected["answer"]["train-1"] and len(prediction.paragraphs) == 3
+    assert list(map(list, prediction.supporting_facts)) == expected["sp"]["train-1"]
+
+
+def test_a_failure_keeps_the_earlier_output(predict, tmp_path):
+    before = predict(samples.records())
+    assert predict([*samples.records(), {"question": "q"}], fails="record 14") == before
+    assert predict(samples.records(), folder=tmp_path / "nothing", fails="not a finished model") == before
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.json", "out.json"]
+
+
+def test_it_never_overwrites_a_file_that_is_not_predictions(amgn_command, model, tmp_path):
+    data = shutil.copy(samples.TRAIN, tmp_path)
+    amgn_command("predict", data, "--out", data, "--model", model, fails="not a prediction file")
+    assert samples.records(data) == samples.records()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("model.safetensors", "junk", "damaged"),
+        ("config.json", '{"format_version": 99}', "Upgrade amgn"),
+        ("config.json", "{}", "not an amgn model"),
+        ("reader/config.json", "{", "cannot load the encoder"),
+    ],
+)
+def test_a_damaged_model_is_named(predict, model, tmp_path, name, content, cause):
+    (shutil.copytree(model, tmp_path / "copy") / name).write_text(content)
+    assert predict(samples.records(), folder=tmp_path / "copy", fails=cause) is None
+
+
+def test_evaluate_refuses_the_wrong_files_and_prints_users_text_as_text(predict, amgn_command, tmp_path):
+    records = [record | {"type": "\x1b[2J[red]"} for record in samples.records()]
+    predict(records, "--limit", 3)
+    result = amgn_command("evaluate", tmp_path / "out.json", tmp_path / "in.json")
+    assert "\\x1b[2J[red]" in result.stdout and "10 of 13 questions lack a prediction" in result.stderr
+    amgn_command("evaluate", samples.TRAIN, tmp_path / "out.json", fails="must be a prediction file")
+    amgn_command("evaluate", tmp_path / "out.json", samples.DEV, fails="no id in")
+    amgn_command("evaluate", tmp_path / "absent.json", samples.DEV, fails="No such file")
+
+
+def test_every_odd_real_question_trains_and_predicts(real_data, train, predict, tmp_path):
+    ids = {id for group in json.loads((real_data / "oddities.json").read_text()).values() for id in group}
+    records = [r for name in ("train_2251", "dev_1000") for r in samples.records(real_data / f"hotpot_{name}.json")]
+    odd = [record for record in records if record["_id"] in ids]
+    assert len(odd) == len(ids)
+    # Some are dev questions. This model only shows that nothing breaks: it is never scored or kept.
+    (tmp_path / "odd.json").write_text(json.dumps(odd))
+    once = ["--set", "selector_training.epochs=1", "--set", "reader_training.epochs=1"]
+    train("--train", tmp_path / "odd.json", "--out", tmp_path / "odd", *once)
+    found = predict(odd, folder=tmp_path / "odd")
+    for record in odd:
+        real = [[title, i] for title, texts in record["context"] for i, text in enumerate(texts) if not is_blank(text)]
+        cited = found["sp"][record["_id"]]
+        assert found["answer"][record["_id"]] and cited and all(fact in real for fact in cited)
+
+
+def test_doctor_passes_a_right_backend_and_fails_a_wrong_one(amgn_command, monkeypatch):
+    from typer.testing import CliRunner
+
+    from amgn.cli import app
+    from amgn_kernels import doctor
+
+    monkeypatch.setattr(doctor, "BACKENDS", ("cuda", "cpp"))  # The interpreter is slow at the paper's shape.
+    assert "cpp        ok" in amgn_command("doctor").stdout
+    right = cpp.update_backward
+    monkeypatch.setattr(cpp, "update_backward", lambda *args: [grad * 1.01 for grad in right(*args)])
+    result = CliRunner().invoke(app, ["doctor"])
+    assert result.exit_code == 1 and "cpp        FAILED" in result.stdout
+
+
+def test_help_and_evaluate_do_not_load_torch():
+    code = "import sys, amgn.cli, amgn.metrics, amgn.data.files, amgn_train.cli; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

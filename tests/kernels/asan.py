@@ -1,0 +1,42 @@
+"""Builds the C++ backend with AddressSanitizer and UBSan, and runs its tests: `make asan`."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from amgn_kernels.backends import abi, cpp
+
+ROOT = Path(__file__).parents[2]
+TESTS = ["test_group_update.py", "test_relation_attention.py", "test_cpp.py"]
+
+
+def build(folder):
+    """The portable code and the widest here: they pad and tile differently."""
+    flags = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    names = {"portable", cpp.instruction_set()}
+    command = [sys.executable, "setup.py", "-q", "build_ext", "--build-lib", folder, "--build-temp", folder]
+    environment = os.environ | {"AMGN_LIBRARIES": ",".join(names), "AMGN_CXXFLAGS": flags}
+    subprocess.run(command, cwd=ROOT, env=environment, check=True)
+    return names
+
+
+def runtime(name):
+    return subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        with tempfile.TemporaryDirectory() as folder:
+            names = build(folder)
+            # Python does not free everything at exit, so leaks are not checked.
+            preload = {"LD_PRELOAD": f"{runtime('libasan.so')} {runtime('libstdc++.so')}", "ASAN_OPTIONS": "detect_leaks=0"}
+            command = [sys.executable, "-m", "tests.kernels.asan", folder, *names]
+            sys.exit(subprocess.run(command, cwd=ROOT, env=os.environ | preload).returncode)
+    abi.LIBRARIES = Path(sys.argv[1]) / "amgn_kernels/backends"
+    skipped = ["triton", "cuda", *set(cpp.INSTRUCTION_SETS) - set(sys.argv[2:])]
+    paths = [str(Path(__file__).with_name(name)) for name in TESTS]
+    sys.exit(pytest.main(["-q", "--capture=sys", *paths, "-k", f"not ({' or '.join(skipped)})"]))

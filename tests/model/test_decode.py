@@ -1,0 +1,65 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from amgn.config import ReaderConfig
+from amgn.data.example import is_blank, parse_unlabelled
+from amgn.decode import decode
+from amgn.nn.output import ReaderOutput
+from tests import samples
+
+CONTEXT = [["A &amp; B", ["It is 5\xa0km.", "", " Far."]], ["Rome", ["Rome is old."]], ["Paris", ["Paris is big."]]]
+
+
+def prepared(context):
+    example = parse_unlabelled("id", {"question": "Where?", "context": context})
+    features = samples.featurizer()(example, example.readable())
+    length = len(features.input_ids)
+    return example, features, ReaderOutput(torch.zeros(length), torch.zeros(length), torch.eye(3)[0], torch.zeros(30))
+
+
+def test_the_answer_and_the_titles_are_the_files_own_text():
+    example, features, output = prepared(CONTEXT)
+    text = example.paragraphs[0].layout()[0]
+    output.start[features.char_start.index(text.index("5"))] = 9
+    output.end[features.char_end.index(text.index("km") + 2)] = 9
+    output.start[1] = output.end[1] = 50  # In the question.
+    output.support[1] = 1
+    prediction = decode(example, features, output, ReaderConfig())
+    assert (prediction.answer, prediction.supporting_facts) == ("5\xa0km", (("A &amp; B", 2),))
+    assert decode(example, features, output._replace(answer_type=torch.eye(3)[2]), ReaderConfig()).answer == "no"
+
+
+def test_a_span_keeps_to_one_paragraph_and_to_its_length():
+    example, features, output = prepared(CONTEXT)
+    first = features.token_paragraph.index(1)
+    output.start[first - 1], output.end[first], output.start[first], output.end[first + 3] = 9, 9, 5, 10
+    assert decode(example, features, output, ReaderConfig(max_answer_tokens=3)).answer == "Rome"
+    assert decode(example, features, output, ReaderConfig(max_answer_tokens=1)).answer == "Rome"
+
+
+@pytest.mark.parametrize(
+    ("logits", "paragraphs", "expected"),
+    [
+        ([-3, -2, -1, -4], None, [("Rome", 0)]),
+        ([1, 2, -1, 3], None, [("A &amp; B", 0), ("A &amp; B", 2), ("Paris", 0)]),
+        ([1, 2, -1, -3], 2, [("A &amp; B", 0), ("A &amp; B", 2), ("Rome", 0)]),
+        ([-1, 3, 1, 2], 2, [("A &amp; B", 2), ("Paris", 0)]),
+    ],
+)
+def test_which_sentences_are_cited(logits, paragraphs, expected):
+    example, features, output = prepared(CONTEXT)
+    output.support[:4] = torch.tensor(logits)
+    assert list(decode(example, features, output, ReaderConfig(cited_paragraphs=paragraphs)).supporting_facts) == expected
+
+
+@given(context=samples.messy_context, seed=st.integers(0, 99))
+def test_any_logits_give_real_text_and_real_sentences(context, seed):
+    torch.manual_seed(seed)
+    example, features, output = prepared(context)
+    output = output._replace(**{name: torch.randn_like(getattr(output, name)) - 2 for name in ("start", "end", "support")})
+    prediction = decode(example, features, output, ReaderConfig())
+    assert prediction.answer and any(prediction.answer in p.layout()[0] for p in example.paragraphs)
+    real = {(title, i) for title, sentences in context for i, text in enumerate(sentences) if not is_blank(text)}
+    assert prediction.supporting_facts and set(prediction.supporting_facts) <= real

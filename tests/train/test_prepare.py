@@ -1,0 +1,59 @@
+import json
+
+import pytest
+
+from amgn.errors import UserError
+from amgn_train import prepare
+from amgn_train.prepare import Preparation, Questions
+from amgn_train.recipe import load_recipe
+from tests import samples
+
+
+@pytest.fixture
+def prepared(tmp_path):
+    def prepared(*settings, records=None, cache="cache", paragraphs=3):
+        (tmp_path / "data.json").write_text(json.dumps(records or samples.records()))
+        questions = Questions(str(tmp_path / "data.json"), None, unique_ids=False)
+        preparation = Preparation(questions, load_recipe("tiny", [f"cache_dir={tmp_path / cache}", *settings]))
+        chosen = [(example.gold() + example.distractors())[:paragraphs] for example in questions]
+        return preparation.features(samples.tokenizer().backend_tokenizer, chosen)
+
+    return prepared
+
+
+def test_workers_keep_the_order_and_the_content(prepared):
+    records = samples.records() * 11
+    one, two = (prepared(f"workers={n}", records=records, cache=str(n)) for n in (1, 2))
+    assert len(one.table) == len(records) and one.table.equals(two.table)
+    assert one.take([140, 0]) == two.take([140, 0])
+
+
+def test_the_distractor_has_no_fixed_place(prepared):
+    rows = prepared(records=samples.records()[:1] * 20).take(range(20))
+    assert len({row.token_paragraph[-2] for row in rows}) == 3
+
+
+def test_the_cache_is_reused_only_for_the_same_data_and_settings(prepared, tmp_path):
+    def tables():
+        return {path.name: path.stat().st_mtime_ns for path in (tmp_path / "cache").glob("*.arrow")}
+
+    prepared()
+    first = tables()
+    prepared("reader.hops=1", "workers=2")
+    assert tables() == first
+    for setting in ("graph.plus=false", "graph.max_entities=5", "reader.max_length=64", "seed=1"):
+        prepared(setting)
+    prepared(paragraphs=2)
+    prepared(records=[record | {"answer": "no"} for record in samples.records()])
+    assert len(tables()) == 7
+
+
+@pytest.mark.parametrize("error", [UserError, ZeroDivisionError])
+def test_a_workers_failure_is_raised_and_leaves_no_table(prepared, tmp_path, monkeypatch, error):
+    def fail(*_):
+        raise error("the cause")
+
+    monkeypatch.setattr(prepare.Featurizer, "__call__", fail)
+    with pytest.raises(error, match="the cause"):
+        prepared("workers=2", records=samples.records() * 11)
+    assert [path for path in (tmp_path / "cache").iterdir() if path.suffix != ".lock"] == []

@@ -1,0 +1,101 @@
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from amgn.errors import UserError
+from amgn_train.batches import accumulation_steps, epoch_batches, micro_batches
+from amgn_train.optimizers import BertAdam, build_optimizer, optimizer_class, rate_factor
+from amgn_train.recipe import load_recipe
+from tests import samples
+
+
+def test_the_papers_recipes():
+    paper, plus = load_recipe("paper"), load_recipe("paper-plus")
+    schedule = paper.reader_training
+    assert (paper.selector.top_k, paper.reader.hops, schedule.epochs, schedule.batch_size) == (3, 2, 8, 32)
+    assert (schedule.learning_rate, paper.optimizer, paper.graph.max_nodes) == (2e-5, "bertadam", 110)
+    assert paper.selector.encoder == paper.reader.encoder == "FacebookAI/roberta-large"
+    assert plus == load_recipe("paper", ["graph.plus=true"]) != paper
+
+
+def test_a_recipe_file_extends_a_packaged_one(tmp_path):
+    (tmp_path / "mine.toml").write_text('extends = "small"\r\n[reader]\r\nhops = 1\r\n', encoding="utf-8-sig")
+    assert load_recipe(str(tmp_path / "mine.toml")) == load_recipe("small", ["reader.hops=1"])
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("reader.hop=1", "reader.hop: no such setting"),
+        ("zero_stage=4", "zero_stage"),
+        ("precision=fp8", "precision"),
+        ("reader.update_order=ee,ee", "at most once"),
+        ("graph.max_entities=500", "at most 512"),
+        ("graph.mentions=bert", "graph.mentions"),
+        ("reader_training.learning_rate=nan", "finite"),
+        ("reader=1", "reader"),
+        ("hops", "KEY=VALUE"),
+    ],
+)
+def test_an_unknown_or_impossible_setting_is_refused(setting, cause):
+    with pytest.raises(UserError, match=cause):
+        load_recipe("paper", [setting])
+
+
+@pytest.mark.parametrize("installed", [None, types.ModuleType("apex")], ids=["missing", "the web toolkit"])
+def test_apex_must_be_nvidias(monkeypatch, installed):
+    monkeypatch.setitem(sys.modules, "apex", installed)
+    with pytest.raises(UserError, match="NVIDIA's apex"):
+        optimizer_class(load_recipe("tiny", ["optimizer=apex"]), samples.CPU)
+
+
+def test_bertadam_has_no_bias_correction():
+    weight = torch.nn.Parameter(torch.randn(5, 3))
+    optimizer = BertAdam([{"params": [weight], "lr": 0.1, "weight_decay": 0.01}])
+    expected, mean, square = weight.detach().clone(), 0, 0
+    for _ in range(4):
+        weight.grad = torch.randn(5, 3)
+        mean, square = 0.9 * mean + 0.1 * weight.grad, 0.999 * square + 0.001 * weight.grad**2
+        expected -= 0.1 * (mean / (square.sqrt() + 1e-6) + 0.01 * expected)
+        optimizer.step()
+    torch.testing.assert_close(weight.detach(), expected)
+
+
+def test_rates_and_decay_by_kind_of_parameter():
+    recipe = load_recipe("tiny", ["reader_training.head_learning_rate=0.5"])
+    reader = samples.reader(recipe)
+    groups = build_optimizer(reader, recipe, recipe.reader_training, samples.CPU).param_groups
+    found = {p: (group["lr"], group["weight_decay"]) for group in groups for p in group["params"]}
+    for name, parameter in reader.named_parameters():
+        decay = 0 if "bias" in name or "LayerNorm" in name else 0.01
+        assert found[parameter] == (2e-3 if name.startswith("encoder.") else 0.5, decay), name
+
+
+def test_the_rate_warms_up_and_decays():
+    assert [rate_factor(step, 6, 1 / 3) for step in range(6)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
+
+
+@given(count=st.integers(1, 300), size=st.integers(1, 33), micro=st.integers(1, 9), ranks=st.integers(1, 9))
+def test_every_example_is_taken_once_on_any_number_of_ranks(count, size, micro, ranks):
+    lengths = np.random.default_rng(count).integers(10, 512, count)
+    parts, seen = accumulation_steps(size, micro, ranks), []
+    batches = epoch_batches(lengths, size, seed=0, epoch=0)
+    assert len(batches) == -(-count // size)
+    for batch in batches:
+        for rank in range(ranks):
+            pieces = micro_batches(batch, rank, ranks, parts)
+            assert len(pieces) == parts and max(map(len, pieces)) <= micro
+            seen += np.concatenate(pieces).tolist()
+    assert sorted(seen) == list(range(count))
+
+
+def test_batches_are_grouped_by_length_and_differ_by_epoch():
+    lengths = np.random.default_rng(0).integers(100, 512, 4000)
+    first, second = (epoch_batches(lengths, 32, seed=0, epoch=epoch) for epoch in (0, 1))
+    assert sum(len(batch) * lengths[batch].max() for batch in first) < 1.05 * lengths.sum()
+    assert not np.array_equal(np.concatenate(first), np.concatenate(second))

@@ -1,0 +1,151 @@
+"""Two-rank jobs under real DeepSpeed, on the CPU: `python -m tests.train.zero_jobs FOLDER`.
+
+Imports cost far more than these jobs, so this process makes them once and forks the ranks.
+"""
+
+import json
+import multiprocessing
+import os
+import random
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+import deepspeed
+import torch
+from safetensors.torch import save_file
+
+from amgn_train import cli
+from amgn_train.checkpoints import restore_weights
+from amgn_train.loop import Trainer
+from amgn_train.ranks import join
+from amgn_train.recipe import load_recipe
+from tests import samples
+from tests.train.stages import reader_stage
+
+# SGD, since Adam hides a wrong gradient scale, and for the same reason no clipping unless it is the subject.
+PLAIN = [
+    *("optimizer=sgd", "reader.dropout=0", "max_grad_norm=1e9"),
+    *("reader_training.learning_rate=0.02", "reader_training.batch_size=5"),
+]
+# The second rank gets only yes/no questions, then none at all.
+BATCHES = [[0, 1, 3, 2, 6], [4, 5, 7, 10, 12], [8], [9, 11, 0]]
+CONFIGURATIONS = {
+    **{f"{p}-{stage}": [f"precision={p}", f"zero_stage={stage}"] for p in ("fp32", "bf16", "fp16") for stage in (1, 2, 3)},
+    **{f"accumulated-{stage}": [f"zero_stage={stage}", "micro_batch_size=1"] for stage in (1, 2, 3)},
+    **{f"offloaded-{stage}": [f"zero_stage={stage}", "offload_optimizer=true"] for stage in (2, 3)},
+    **{f"clipped-{stage}": [f"zero_stage={stage}", "max_grad_norm=0.5"] for stage in (1, 3)},
+    "recomputed": ["zero_stage=3", "gradient_checkpointing=true"],
+    "shared projection": ["zero_stage=3", "reader.projection=global"],
+    "own json": ["deepspeed_config={folder}/deepspeed.json"],
+}
+RESUMED = [(1, "fp32"), (2, "fp16"), (3, "fp32"), (3, "bf16")]
+ADAM = [*PLAIN, "optimizer=bertadam", "reader_training.learning_rate=1e-3"]
+
+
+def train(settings, ranks, batches=BATCHES, resume=None, save=None):
+    recipe = load_recipe("tiny", settings)
+    stage = reader_stage(recipe)
+    if resume:
+        restore_weights(stage.model, resume)
+    trainer = Trainer(stage, recipe, ranks)
+    done = trainer.resume(resume) if resume else 0
+    losses = []
+    for step, batch in enumerate(batches[done:], done + 1):
+        losses.append(trainer.step(step, batch, 1.0))
+        if save and step == 2:
+            trainer.state.save(save, step)
+            ranks.wait()
+    result = trainer.state.weights() | {"losses": torch.tensor(losses)}
+    trainer.state.engine.close()
+    return result
+
+
+def parity(folder):
+    # DeepSpeed allows fp16 only on CPUs that have it in hardware. Its code paths are the same without.
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    with join(load_recipe("tiny")) as ranks:
+
+        def keep(name, result):
+            if ranks.first:
+                save_file(result, folder / f"{name}.safetensors")
+
+        for name, settings in CONFIGURATIONS.items():
+            keep(name, train([*PLAIN, *(setting.format(folder=folder) for setting in settings)], ranks))
+        for stage, precision in RESUMED:
+            settings, name = [*ADAM, f"zero_stage={stage}", f"precision={precision}"], f"{precision}-{stage}"
+            keep(f"whole-{name}", train(settings, ranks, save=folder / f"halfway-{name}"))
+            keep(f"resumed-{name}", train(settings, ranks, resume=folder / f"halfway-{name}"))
+        keep("from-one-process", train([*ADAM, "zero_stage=3"], ranks, resume=folder / "halfway-alone"))
+
+
+def command(out, *settings):
+    os.fsync = lambda file, sync=os.fsync: (time.sleep(0.03), sync(file))  # Widens the window of a save.
+    settings = ["checkpoint_steps=1", "optimizer=bertadam", "reader_training.epochs=4", *settings]
+    arguments = ["--recipe", "tiny", "--train", samples.TRAIN, "--out", str(out)]
+    cli.app([*arguments, *(part for setting in settings for part in ("--set", setting))])
+
+
+def start(job, *args):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    def rank(index):
+        os.environ.update(RANK=str(index), LOCAL_RANK=str(index), WORLD_SIZE="2", LOCAL_SIZE="2")
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        job(*args)
+
+    processes = [multiprocessing.get_context("fork").Process(target=rank, args=[index]) for index in range(2)]
+    for process in processes:
+        process.start()
+    return processes
+
+
+def finish(processes):
+    for process in processes:
+        process.join(600)
+    if [process.exitcode for process in processes] != [0, 0]:
+        for process in processes:
+            process.kill()
+        sys.exit("a rank failed")
+
+
+def kill_ten_times(out):
+    """Each start runs to a new checkpoint or two, and dies in a save or at a random moment after."""
+    rng, kills = random.Random(0), []
+
+    def present(pattern):
+        # Not rglob, which fails if a folder is renamed under it.
+        return {Path(root, n) for root, _, names in os.walk(out) for n in names if Path(n).match(pattern)}
+
+    for attempt in range(10):
+        seen, wanted = present("step-*"), rng.randint(1, 2)
+        processes, target = start(command, out), len(seen) + wanted
+        while len(seen) < target or (attempt % 2 and not present(".step-*.partial")):
+            if not all(process.is_alive() for process in processes):
+                finish(processes)
+                sys.exit("the run ended before it was killed")
+            seen |= present("step-*")
+            time.sleep(0.003)
+        time.sleep(0 if attempt % 2 else rng.uniform(0, 0.1))
+        for process in processes:
+            os.kill(process.pid, signal.SIGKILL)
+        for process in processes:
+            process.join()
+        newest = max(present("step-*"), key=lambda path: (path.parent.name == "reader", path.name), default=out)
+        kills.append({"mid_save": bool(present(".step-*.partial")), "stage": newest.parent.name, "kept": len(present("step-*"))})
+    return kills
+
+
+if __name__ == "__main__":
+    import amgn_train.run  # noqa: F401
+
+    folder = Path(sys.argv[1])
+    samples.features()
+    finish(start(parity, folder))
+    finish(start(command, folder / "uninterrupted"))
+    (folder / "kills.json").write_text(json.dumps(kill_ten_times(folder / "killed")))
+    finish(start(command, folder / "killed"))
