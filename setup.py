@@ -27,7 +27,9 @@ CUDA_FLAGS = [
     *(f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in (80, 90)),
     "-gencode=arch=compute_75,code=compute_75",  # PTX, which the driver compiles for any other GPU.
 ]
-NVCC = shutil.which("nvcc") or shutil.which("nvcc", path=f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin")
+NVCC = shutil.which("nvcc") or shutil.which(
+    "nvcc", path=f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"
+)
 
 
 def files(pattern: str) -> list[str]:

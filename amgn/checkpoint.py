@@ -45,7 +45,9 @@ def save_model(folder: Path, config: ModelConfig, weights: Mapping[str, Tensor])
 def load_config(folder: Path) -> ModelConfig:
     path = folder / CONFIG
     if not path.is_file():
-        raise UserError(f"{folder} is not a finished model: it has no {CONFIG}. Pass the --out of amgn-train.")
+        raise UserError(
+            f"{folder} is not a finished model: it has no {CONFIG}. Pass the --out of amgn-train."
+        )
     try:
         settings = json.loads(path.read_bytes())
     except ValueError as error:
@@ -54,7 +56,9 @@ def load_config(folder: Path) -> ModelConfig:
     if version is None:
         raise UserError(f"{folder} is not an amgn model: {CONFIG} has no format_version")
     if version != FORMAT_VERSION:
-        raise UserError(f"{folder} has format {version!r}, and this amgn reads {FORMAT_VERSION}. Upgrade amgn.")
+        raise UserError(
+            f"{folder} has format {version!r}, and this amgn reads {FORMAT_VERSION}. Upgrade amgn."
+        )
     try:
         return ModelConfig.model_validate(settings)
     except ValidationError as error:

@@ -41,7 +41,9 @@ def predict(
                 Submission.load(out)
             except UserError:
                 if out.stat().st_size or not out.is_file():
-                    raise UserError(f"{out} exists and is not a prediction file. Choose another --out.") from None
+                    raise UserError(
+                        f"{out} exists and is not a prediction file. Choose another --out."
+                    ) from None
         # A first pass finds a bad record now, and not after an hour's work.
         total = sum(1 for _ in read(file, parse_unlabelled, limit=limit))
         from amgn.pipeline import Pipeline

@@ -40,13 +40,17 @@ class Pipeline:
         folder = Path(folder)
         config = checkpoint.load_config(folder)
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        selector = Selector(config.selector, checkpoint.load_architecture(folder / "selector"), pretrained=False)
+        selector = Selector(
+            config.selector, checkpoint.load_architecture(folder / "selector"), pretrained=False
+        )
         architecture = checkpoint.load_architecture(folder / "reader")
         reader = AMGNReader(config.reader, config.graph, architecture, pretrained=False)
         for name, module in (("selector", selector), ("reader", reader)):
             checkpoint.load_weights(module, folder / checkpoint.WEIGHTS, f"{name}.")
             module.to(device).eval()
-        encode = PairEncoder(load_tokenizer(folder / "selector").backend_tokenizer, config.selector.max_length)
+        encode = PairEncoder(
+            load_tokenizer(folder / "selector").backend_tokenizer, config.selector.max_length
+        )
         tokenizer = load_tokenizer(folder / "reader").backend_tokenizer
         featurize = Featurizer(tokenizer, config.reader.max_length, config.graph)
         return cls(config, selector, encode, reader, featurize, device)

@@ -44,7 +44,9 @@ class Selector(Trainable):
     ) -> list[list[int]]:
         """Each example's `candidates` (paragraph indices), best first."""
         pairs = {
-            (e, p): encode_pair(encode, example, p) for e, example in enumerate(examples) for p in candidates[e]
+            (e, p): encode_pair(encode, example, p)
+            for e, example in enumerate(examples)
+            for p in candidates[e]
         }
         order = sorted(pairs, key=lambda key: len(pairs[key].input_ids))
         scores: dict[tuple[int, int], float] = {}

@@ -44,7 +44,9 @@ def compiled(edges: Tensor, relations: Sequence[int]) -> Op:
     return partial(_compiled_dense(), *_masks(edges, relations))
 
 
-def _links(edges: Tensor, relations: Sequence[int]) -> tuple[Tensor, Tensor, Callable[[Tensor, Tensor], Tensor]]:
+def _links(
+    edges: Tensor, relations: Sequence[int]
+) -> tuple[Tensor, Tensor, Callable[[Tensor, Tensor], Tensor]]:
     """Receivers (sorted) and senders as rows of the flattened batch, and a function for their scores."""
     graph, i, r, j = unpack_edges(edges, relations).transpose(1, 2).nonzero().unbind(1)
     receiver, sender = graph * edges.shape[1] + i, graph * edges.shape[1] + j
@@ -82,7 +84,9 @@ def sparse(edges: Tensor, relations: Sequence[int]) -> Op:
     def op(nodes: Tensor, score: Tensor, proj: Tensor) -> Tensor:
         rows = nodes.flatten(0, 1)
         scores = link_scores(rows, score)
-        largest = scores.new_empty(len(active)).scatter_reduce_(0, slot, scores.detach(), "amax", include_self=False)
+        largest = scores.new_empty(len(active)).scatter_reduce_(
+            0, slot, scores.detach(), "amax", include_self=False
+        )
         numerators = (scores - largest.index_select(0, slot)).exp()
         alpha = numerators / torch.zeros_like(largest).index_add_(0, slot, numerators).index_select(0, slot)
         heard = F.embedding_bag(sender, rows, offsets, mode="sum", per_sample_weights=alpha)

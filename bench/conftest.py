@@ -15,11 +15,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("amgn")
     group.addoption("--sweep", action="store_true", help="Also sweep B, N, D, density and dtype.")
     group.addoption("--rehearse", action="store_true", help="Tiny sizes, to check the benchmarks themselves.")
-    group.addoption("--graphs", type=Path, help="Saved graphs (.npz, .npy) or a HotpotQA file; else generated.")
+    group.addoption(
+        "--graphs", type=Path, help="Saved graphs (.npz, .npy) or a HotpotQA file; else generated."
+    )
     group.addoption("--data", help="Labelled questions, for the prediction and preparation benchmarks.")
     group.addoption("--model", type=Path, help="A trained model for the prediction benchmark.")
     group.addoption("--results", type=Path, help="Where to write; bench/results/MACHINE by default.")
-    group.addoption("--strict-targets", action="store_true", help="Fail if a speed or memory target is missed.")
+    group.addoption(
+        "--strict-targets", action="store_true", help="Fail if a speed or memory target is missed."
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:

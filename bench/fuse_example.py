@@ -55,7 +55,9 @@ def main(steps: int = 30) -> None:
 
     medians = {name: statistics.median(taken) for name, taken in seconds.items()}
     for name in models:
-        print(f"{name}: loss {losses[name].item():.6f} after {steps} steps, {1e3 * medians[name]:.1f} ms a step")
+        print(
+            f"{name}: loss {losses[name].item():.6f} after {steps} steps, {1e3 * medians[name]:.1f} ms a step"
+        )
     print(f"largest difference in outputs: {(original(graphs) - fused(graphs)).abs().max().item():.1e}")
     print(f"speed-up: {medians['original'] / medians['fused']:.1f}x")
 

@@ -33,12 +33,21 @@ class GATSelfAttention(nn.Module):
             scores = torch.where(adj == r + 1, (pairs @ self.a_type[r])[..., 0], scores)
         return spread(scores, adj, states[-1], mask)
 
-    def forward(self, input_state: Tensor, adj: Tensor, node_mask: Tensor | None = None, query_vec: Tensor = None) -> Tensor:  # type: ignore[assignment]
+    def forward(
+        self, input_state: Tensor, adj: Tensor, node_mask: Tensor | None = None, query_vec: Tensor = None
+    ) -> Tensor:  # type: ignore[assignment]
         return self.attend(input_state, adj, node_mask, query_vec)
 
 
 class DFGNAttention(GATSelfAttention):
-    def forward(self, input_state: Tensor, adj: Tensor, entity_mask: Tensor, adj_mask: Tensor | None = None, query_vec: Tensor = None) -> Tensor:  # type: ignore[assignment,override]
+    def forward(
+        self,
+        input_state: Tensor,
+        adj: Tensor,
+        entity_mask: Tensor,
+        adj_mask: Tensor | None = None,
+        query_vec: Tensor = None,
+    ) -> Tensor:  # type: ignore[assignment,override]
         return self.attend(input_state, adj, adj_mask, query_vec)
 
 
@@ -48,7 +57,9 @@ def spread(scores: Tensor, adj: Tensor, values: Tensor, mask: Tensor | None) -> 
     return alpha.mT @ (values if mask is None else values * mask)
 
 
-def factorised(layer: GATSelfAttention, x: Tensor, adj: Tensor, mask: Tensor, query: Tensor, *, fold: bool) -> Tensor:
+def factorised(
+    layer: GATSelfAttention, x: Tensor, adj: Tensor, mask: Tensor, query: Tensor, *, fold: bool
+) -> Tensor:
     """The same maths with a score for each node, not each pair.
 
     With `fold`, the score vectors also pass through the projections first, as in the fused layer.
@@ -59,6 +70,11 @@ def factorised(layer: GATSelfAttention, x: Tensor, adj: Tensor, mask: Tensor, qu
         halves, values = folded @ x.mT, x @ layer.W_type[-1]
     else:
         states = [x @ weight for weight in layer.W_type]
-        halves, values = torch.cat([v @ state.mT for v, state in zip(vectors, states, strict=True)], 1), states[-1]
+        halves, values = (
+            torch.cat([v @ state.mT for v, state in zip(vectors, states, strict=True)], 1),
+            states[-1],
+        )
     relation = (adj.long() - 1).clamp(min=0)
-    return spread(halves[:, 0::2].mT.gather(2, relation) + halves[:, 1::2].gather(1, relation), adj, values, mask)
+    return spread(
+        halves[:, 0::2].mT.gather(2, relation) + halves[:, 1::2].gather(1, relation), adj, values, mask
+    )

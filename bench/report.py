@@ -18,7 +18,15 @@ ROOT = Path(__file__).parents[1]
 AXES = {"graphs": "B", "nodes": "N", "dim": "D", "density": "density", "dtype": "dtype"}
 PASSES = ("forward", "forward+backward")
 OURS = ("triton", "cuda", "cpp")
-COLOURS = {"triton": "C3", "cpp": "C3", "cuda": "C1", "dense": "C0", "compiled": "C9", "pyg": "C4", "sparse": "C2"}
+COLOURS = {
+    "triton": "C3",
+    "cpp": "C3",
+    "cuda": "C1",
+    "dense": "C0",
+    "compiled": "C9",
+    "pyg": "C4",
+    "sparse": "C2",
+}
 
 
 def _read(path: Path) -> list[Row]:
@@ -62,7 +70,9 @@ def _hop(rows: list[Row]) -> Iterable[str]:
             lines.append([name, *cells[PASSES[0]], *cells[PASSES[1]], _error(passes[0])])
         graphs = "graphs from a file" if point[-1] == "file" else "generated graphs"
         yield f"### One hop at B={point[0]}, N={point[1]}, D={point[2]}, {point[4]}, on {graphs}"
-        yield _table(["", "Forward, ms", f"/ {lead}", "MB", "With backward, ms", f"/ {lead}", "MB", "Error"], lines)
+        yield _table(
+            ["", "Forward, ms", f"/ {lead}", "MB", "With backward, ms", f"/ {lead}", "MB", "Error"], lines
+        )
 
 
 def _sweep(rows: list[Row]) -> str:
@@ -79,7 +89,9 @@ def _sweep(rows: list[Row]) -> str:
             ours, floor = best[group[0]["contender"]], best.pop("floor")
             rival = min((other for other in best if other not in OURS), key=best.__getitem__)
             line += [_number(ours), f"{best[rival] / ours:.2f} ({rival})", f"{ours / floor:.2f}"]
-        lines.append([*line, "; ".join(sorted({f"{r['contender']}: {r['note']}" for r in group if r["note"]}))])
+        lines.append(
+            [*line, "; ".join(sorted({f"{r['contender']}: {r['note']}" for r in group if r["note"]}))]
+        )
     ratios = ["Best baseline / ours", "Ours / floor"]
     return _table([*AXES.values(), "Forward, ms", *ratios, "With backward, ms", *ratios, "Notes"], lines)
 
@@ -93,7 +105,9 @@ def _plot(rows: list[Row], path: Path) -> None:
         timed = [row for row in rows if row["pass"] == name_of_pass and row["ms"]]
         names = {row["contender"] for row in timed}
         for panel, axis in zip(panels, AXES, strict=False):
-            along = [row for row in timed if all(row[other] == centre[other] for other in AXES if other != axis)]
+            along = [
+                row for row in timed if all(row[other] == centre[other] for other in AXES if other != axis)
+            ]
             ticks = list(dict.fromkeys(row[axis] for row in along))
             place = {tick: i if axis == "density" else float(tick) for i, tick in enumerate(ticks)}
             for (name,), line in _by(along, "contender").items():
@@ -101,7 +115,15 @@ def _plot(rows: list[Row], path: Path) -> None:
                     x, y = zip(*sorted((place[row[axis]], float(row["ms"])) for row in line), strict=True)
                     base = name.removesuffix("+graph")
                     style = "--" if name == "floor" else "o-"
-                    panel.plot(x, y, style, color=COLOURS.get(base, "grey"), label=base, lw=2.5 if base in OURS else 1.2, ms=4)
+                    panel.plot(
+                        x,
+                        y,
+                        style,
+                        color=COLOURS.get(base, "grey"),
+                        label=base,
+                        lw=2.5 if base in OURS else 1.2,
+                        ms=4,
+                    )
             panel.set(xscale="linear" if axis == "density" else "log", yscale="log")
             panel.set_xticks(list(place.values()), list(place))
             panel.xaxis.set_minor_locator(NullLocator())
@@ -126,7 +148,14 @@ def _model(rows: list[Row]) -> Iterable[str]:
 def _layers(rows: list[Row]) -> str:
     fused = {row["layer"]: float(row["ms"]) for row in rows if row["form"] == "fused"}
     lines = (
-        [r["layer"], r["form"], _number(r["ms"]), _number(float(r["ms"]) / fused[r["layer"]]), _number(r["peak_mb"]), _error(r)]
+        [
+            r["layer"],
+            r["form"],
+            _number(r["ms"]),
+            _number(float(r["ms"]) / fused[r["layer"]]),
+            _number(r["peak_mb"]),
+            _error(r),
+        ]
         for r in rows
     )
     return _table(["Layer", "Form", "ms", "/ fused", "MB", "Error"], lines)
@@ -138,7 +167,10 @@ def _plain(rows: list[Row]) -> str:
 
 
 def _machine(folder: Path, docs: Path) -> Iterable[str]:
-    suites = {name: _read(folder / f"{name}.csv") for name in ("hop", "sweep", "growth", "layers", "model", "prepare")}
+    suites = {
+        name: _read(folder / f"{name}.csv")
+        for name in ("hop", "sweep", "growth", "layers", "model", "prepare")
+    }
     stamp = next((rows[0] for rows in suites.values() if rows), None)
     if stamp is None:
         return
@@ -147,7 +179,11 @@ def _machine(folder: Path, docs: Path) -> Iterable[str]:
     yield from _hop(suites["hop"])
     if suites["sweep"]:
         _plot(suites["sweep"], docs / f"{folder.name}.png")
-        yield from ("### Sweep", f"![Time for one hop along each axis]({folder.name}.png)", _sweep(suites["sweep"]))
+        yield from (
+            "### Sweep",
+            f"![Time for one hop along each axis]({folder.name}.png)",
+            _sweep(suites["sweep"]),
+        )
     if suites["growth"]:
         yield from ("### Ten times the batch, with backward", _plain(suites["growth"]))
     if suites["layers"]:
@@ -159,10 +195,15 @@ def _machine(folder: Path, docs: Path) -> Iterable[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--results", type=Path, default=ROOT / "bench/results", help="a folder for each machine")
+    parser.add_argument(
+        "--results", type=Path, default=ROOT / "bench/results", help="a folder for each machine"
+    )
     parser.add_argument("--docs", type=Path, default=ROOT / "docs")
     args = parser.parse_args()
-    parts = ["# Benchmark results", "`make report` writes this page. [Benchmarks](benchmarks.md) gives the method."]
+    parts = [
+        "# Benchmark results",
+        "`make report` writes this page. [Benchmarks](benchmarks.md) gives the method.",
+    ]
     for folder in sorted(args.results.iterdir()):
         parts += _machine(folder, args.docs)
     write_text(args.docs / "results.md", "\n\n".join(parts) + "\n")

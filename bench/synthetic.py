@@ -32,7 +32,10 @@ def features(count: int, length: int) -> list[Features]:
     rows = []
     for edges in generate(count).numpy():
         linked = np.flatnonzero(edges.any(1))
-        entities, sentences = int((linked < first_sentence).sum()), max(1, int((linked >= first_sentence).sum()))
+        entities, sentences = (
+            int((linked < first_sentence).sum()),
+            max(1, int((linked >= first_sentence).sum())),
+        )
         bounds = np.linspace(question, length, sentences + 1).astype(int).tolist()
         starts = rng.integers(question, length - 3, entities)
         answer = int(rng.integers(question, length - 1))

@@ -75,7 +75,11 @@ def _contenders(hop: Hop, suite: str) -> tuple[dict[str, Any], dict[str, str]]:
             except NotImplementedError:
                 notes[name] = f"PyTorch lacks an operator in {hop.dtype}"
                 continue
-            ready[name] = ops, None, parity.require([e._replace(allowed=e.allowed * _BASELINE_SLACK) for e in errors])
+            ready[name] = (
+                ops,
+                None,
+                parity.require([e._replace(allowed=e.allowed * _BASELINE_SLACK) for e in errors]),
+            )
     return ready, notes
 
 
@@ -90,7 +94,9 @@ def test_hop(benchmark: Any, results: Results, source: tuple[str, Tensor], suite
     for name_of_pass, backward in PASSES.items():
         for name, (ops, forced, _) in ready.items():
             runs[f"{name_of_pass} {name}"] = run = partial(_on, forced, hop.runner(ops, backward=backward))
-            if ON_GPU and not (name == "sparse" and backward):  # embedding_bag's backward waits for the device.
+            if ON_GPU and not (
+                name == "sparse" and backward
+            ):  # embedding_bag's backward waits for the device.
                 runs[f"{name_of_pass} {name}+graph"] = graphed(run)
         floor = hop.floor(backward=backward)
         runs[f"{name_of_pass} floor"] = graphed(floor) if ON_GPU else floor
@@ -112,12 +118,18 @@ def test_hop(benchmark: Any, results: Results, source: tuple[str, Tensor], suite
         )
     for name_of_pass in PASSES:
         for name, note in notes.items():
-            results.add(suite, **asdict(point), source=origin, **{"pass": name_of_pass}, contender=name, note=note)
+            results.add(
+                suite, **asdict(point), source=origin, **{"pass": name_of_pass}, contender=name, note=note
+            )
         ms = {key.split()[1]: timing.ms for key, timing in timings.items() if key.split()[0] == name_of_pass}
-        _check_targets(results, f"{point} {name_of_pass}", ms, point if suite == "hop" else None, PASSES[name_of_pass])
+        _check_targets(
+            results, f"{point} {name_of_pass}", ms, point if suite == "hop" else None, PASSES[name_of_pass]
+        )
 
 
-def _check_targets(results: Results, label: str, ms: dict[str, float], point: Point | None, backward: bool) -> None:
+def _check_targets(
+    results: Results, label: str, ms: dict[str, float], point: Point | None, backward: bool
+) -> None:
     if "cpp" in ms:
         best = min(ms[name] for name in BASELINES if name in ms)
         results.at_most(f"{label}, cpp / best baseline", ms["cpp"] / best, 1.05)
@@ -126,7 +138,9 @@ def _check_targets(results: Results, label: str, ms: dict[str, float], point: Po
             results.at_least(f"{label}, sparse / cpp", ms["sparse"] / ms["cpp"], 1.8 if backward else 2)
             results.at_most(f"{label}, cpp / floor", ms["cpp"] / ms["floor"], 1.7)
     elif "triton+graph" in ms and point == PAPER:
-        results.at_least(f"{label}, compiled / triton, as graphs", ms["compiled+graph"] / ms["triton+graph"], 3)
+        results.at_least(
+            f"{label}, compiled / triton, as graphs", ms["compiled+graph"] / ms["triton+graph"], 3
+        )
         results.at_least(f"{label}, dense / triton, eager", ms["dense"] / ms["triton"], 4)
     elif "triton+graph" in ms and point == LARGE:
         results.at_most(f"{label}, triton / floor", ms["triton+graph"] / ms["floor"], 2)

@@ -35,14 +35,25 @@ def _compare(
     runs: dict[str, Any] = {name: partial(run, *form) for name, form in forms.items()}
     expected = runs["original"]()
     errors = {
-        name: max(float((got - want).norm() / want.norm().clamp(min=1)) for got, want in zip(go(), expected, strict=True))
+        name: max(
+            float((got - want).norm() / want.norm().clamp(min=1))
+            for got, want in zip(go(), expected, strict=True)
+        )
         for name, go in runs.items()
     }
     assert all(error < _TOLERANCE for error in errors.values()), errors
     timings = interleave(runs, benchmark, budget=6.0)
     peaks = {name: peak_megabytes(go) for name, go in runs.items()}
     for name, timing in timings.items():
-        results.add("layers", layer=layer, source=source, form=name, **timing._asdict(), peak_mb=peaks[name], error=errors[name])
+        results.add(
+            "layers",
+            layer=layer,
+            source=source,
+            form=name,
+            **timing._asdict(),
+            peak_mb=peaks[name],
+            error=errors[name],
+        )
     return timings, peaks
 
 
@@ -58,7 +69,11 @@ def _as_pyg(edges: Tensor, *, typed: bool) -> tuple[Tensor, Tensor, Tensor]:
     linked = unpack_edges(edges, range(_RELATIONS)) if typed else (edges != 0)[:, None]
     graph, kind, receiver, sender = linked.nonzero().unbind(1)
     edge_index = torch.stack([number[graph, sender], number[graph, receiver]])
-    return torch.randn(int(real.sum()), _FEATURES, device=DEVICE, requires_grad=True), edge_index.to(DEVICE), kind.to(DEVICE)
+    return (
+        torch.randn(int(real.sum()), _FEATURES, device=DEVICE, requires_grad=True),
+        edge_index.to(DEVICE),
+        kind.to(DEVICE),
+    )
 
 
 def test_gat(benchmark: Any, results: Results, source: tuple[str, Tensor], rehearse: bool) -> None:
@@ -66,7 +81,9 @@ def test_gat(benchmark: Any, results: Results, source: tuple[str, Tensor], rehea
     x, edge_index, _ = _as_pyg(source[1][: 1 if rehearse else 32], typed=False)
     layer = pyg.GATConv(_FEATURES, _FEATURES // _HEADS, heads=_HEADS).to(DEVICE)
     forms = {"fused": fuse(copy.deepcopy(layer)), "original": layer}
-    bound: dict[str, Form] = {name: (module, partial(module, x, edge_index)) for name, module in forms.items()}
+    bound: dict[str, Form] = {
+        name: (module, partial(module, x, edge_index)) for name, module in forms.items()
+    }
     timings, _ = _compare(results, benchmark, "GATConv", source[0], x, bound)
     _at_least(results, "GATConv", timings, "original", 1.5)
 
@@ -102,7 +119,9 @@ def test_hgn(benchmark: Any, results: Results, source: tuple[str, Tensor], rehea
     graphs, nodes, dim, types = (1, 105, 8, 8) if rehearse else (8, 105, 300, 8)
     linked = F.pad(source[1][:graphs], (0, nodes, 0, nodes))[:, :nodes, :nodes] != 0
     # HGN gives each node a self loop, of the last type.
-    adj = torch.where(torch.eye(nodes, dtype=torch.bool), types, linked * torch.randint(1, types, linked.shape))
+    adj = torch.where(
+        torch.eye(nodes, dtype=torch.bool), types, linked * torch.randint(1, types, linked.shape)
+    )
     x = torch.randn(len(adj), nodes, dim, device=DEVICE, requires_grad=True)
     inputs = x, adj.float().to(DEVICE), torch.ones_like(x[..., :1]), torch.randn_like(x[:, 0])
     layer = GATSelfAttention(dim, dim, dim, types).to(DEVICE)

@@ -44,7 +44,9 @@ def _parity(reader: AMGNReader, twin: AMGNReader, batch: Batch) -> float:
     return max(float((a - b).abs().max()) for a, b in zip(ours, theirs, strict=True))
 
 
-def _stages(reader: AMGNReader, forward: Run, around: Callable[[Run], Any], *, backward: bool) -> dict[str, Run]:
+def _stages(
+    reader: AMGNReader, forward: Run, around: Callable[[Run], Any], *, backward: bool
+) -> dict[str, Run]:
     """Each stage run alone, on the inputs that it gets in `forward`."""
     stages: dict[str, list[nn.Module]] = {
         "encoder": [reader.encoder],
@@ -68,7 +70,9 @@ def _stages(reader: AMGNReader, forward: Run, around: Callable[[Run], Any], *, b
 
     def alone(modules: list[nn.Module]) -> Run:
         def run() -> None:
-            outputs = around(lambda: [module(*args, **kwargs) for module in modules for args, kwargs in calls[module]])
+            outputs = around(
+                lambda: [module(*args, **kwargs) for module in modules for args, kwargs in calls[module]]
+            )
             if backward:
                 tensors = [t for t in tree_leaves(outputs) if isinstance(t, Tensor) and t.requires_grad]
                 torch.autograd.backward(tensors, [torch.ones_like(tensor) for tensor in tensors])
@@ -83,7 +87,14 @@ def _record(results: Results, benchmark: Any, runs: dict[str, Run], **columns: A
     timings = interleave(runs, benchmark, budget=10.0)
     for stage, timing in timings.items():
         peak = peak_megabytes(runs[stage]) if stage.startswith("whole") else None
-        results.add("model", **columns, stage=stage, **timing._asdict(), share=timing.ms / timings["whole"].ms, peak_mb=peak)
+        results.add(
+            "model",
+            **columns,
+            stage=stage,
+            **timing._asdict(),
+            share=timing.ms / timings["whole"].ms,
+            peak_mb=peak,
+        )
 
 
 def test_training_step(benchmark: Any, results: Results, rehearse: bool) -> None:
@@ -91,7 +102,9 @@ def test_training_step(benchmark: Any, results: Results, rehearse: bool) -> None
     size = 32 if name == "paper" else 4
     recipe = load_recipe(name, [f"micro_batch_size={size}", f"reader_training.batch_size={size}"])
     batch = collate(synthetic.features(size, 64 if rehearse else _TOKENS), recipe.graph, DEVICE)
-    reader = AMGNReader(recipe.reader, recipe.graph, synthetic.architecture(name), pretrained=False).to(DEVICE)
+    reader = AMGNReader(recipe.reader, recipe.graph, synthetic.architecture(name), pretrained=False).to(
+        DEVICE
+    )
     twin = _on_the_reference(reader)
     error = _parity(reader, twin, batch)
 
@@ -103,7 +116,16 @@ def test_training_step(benchmark: Any, results: Results, rehearse: bool) -> None
     runs = {"whole": step(reader), "whole, with the reference op": step(twin)}
     autocast = torch.autocast(DEVICE.type, DTYPES[recipe.precision], enabled=recipe.precision != "fp32")
     runs |= _stages(reader, lambda: reader(batch), autocast(lambda run: run()), backward=True)
-    _record(results, benchmark, runs, work="training step", recipe=name, questions=size, dtype=recipe.precision, error=error)
+    _record(
+        results,
+        benchmark,
+        runs,
+        work="training step",
+        recipe=name,
+        questions=size,
+        dtype=recipe.precision,
+        error=error,
+    )
 
 
 def test_prediction(benchmark: Any, results: Results, rehearse: bool, request: pytest.FixtureRequest) -> None:
@@ -130,7 +152,9 @@ def test_prediction(benchmark: Any, results: Results, rehearse: bool, request: p
             recipe,
             Selector(recipe.selector, synthetic.architecture(name), pretrained=False).to(DEVICE).eval(),
             PairEncoder(tokenizer, recipe.selector.max_length),
-            AMGNReader(recipe.reader, recipe.graph, synthetic.architecture(name), pretrained=False).to(DEVICE),
+            AMGNReader(recipe.reader, recipe.graph, synthetic.architecture(name), pretrained=False).to(
+                DEVICE
+            ),
             Featurizer(tokenizer, recipe.reader.max_length, recipe.graph),
             DEVICE,
         )
@@ -144,6 +168,17 @@ def test_prediction(benchmark: Any, results: Results, rehearse: bool, request: p
         "selector": lambda: pipeline.select(examples),
         "tokens, mentions and graph": lambda: list(map(pipeline.featurize, examples, chosen)),
         **_stages(reader, lambda: reader(batch), torch.no_grad()(lambda run: run()), backward=False),
-        "decoding": lambda: [decode(*item, reader.config) for item in zip(examples, rows, outputs, strict=True)],
+        "decoding": lambda: [
+            decode(*item, reader.config) for item in zip(examples, rows, outputs, strict=True)
+        ],
     }
-    _record(results, benchmark, runs, work="prediction", recipe=name, questions=len(examples), dtype="fp32", error=error)
+    _record(
+        results,
+        benchmark,
+        runs,
+        work="prediction",
+        recipe=name,
+        questions=len(examples),
+        dtype="fp32",
+        error=error,
+    )

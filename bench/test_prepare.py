@@ -30,7 +30,9 @@ def _prepare(data: str, cache: str) -> dict[str, float]:
     from amgn_train.recipe import load_recipe
 
     recipe = load_recipe("small", [f"cache_dir={cache}"])
-    selector, reader = (load_tokenizer(part.encoder).backend_tokenizer for part in (recipe.selector, recipe.reader))
+    selector, reader = (
+        load_tokenizer(part.encoder).backend_tokenizer for part in (recipe.selector, recipe.reader)
+    )
     start = time.perf_counter()
     questions = Questions(data, None, unique_ids=True)
     preparation = Preparation(questions, recipe)
@@ -60,7 +62,9 @@ def _measure(data: Path, cache: Path) -> dict[str, float]:
     return json.loads(process.stdout.read()) | {"peak_mb": peak / 1e6}
 
 
-def test_preparation(benchmark: Any, results: Results, request: pytest.FixtureRequest, tmp_path: Path) -> None:
+def test_preparation(
+    benchmark: Any, results: Results, request: pytest.FixtureRequest, tmp_path: Path
+) -> None:
     if not request.config.getoption("data"):
         pytest.skip("needs --data, a few thousand labelled questions")
 

@@ -52,7 +52,9 @@ def grid(tile: Tile, kernel: str) -> Iterator[Tile]:
     yield tile
     depths = [tile.depth] if kernel == "update_backward_senders" else [64, 128]
     residents = [False, True] if kernel == "update_forward" else [False]
-    yield from itertools.starmap(Tile, itertools.product([16, 32, 64], depths, [32, 64, 128], [4, 8], [3], residents))
+    yield from itertools.starmap(
+        Tile, itertools.product([16, 32, 64], depths, [32, 64, 128], [4, 8], [3], residents)
+    )
 
 
 @cache

@@ -28,7 +28,9 @@ def examples(path=TRAIN):
 
 @cache
 def tokenizer():
-    return scratch_tokenizer(text for e in examples() for text in (e.question, *(p.layout()[0] for p in e.paragraphs)))
+    return scratch_tokenizer(
+        text for e in examples() for text in (e.question, *(p.layout()[0] for p in e.paragraphs))
+    )
 
 
 @cache
@@ -38,7 +40,9 @@ def featurizer(*settings):
 
 
 def features(*settings):
-    return [featurizer(*settings)(e, (e.gold() + e.distractors())[: 2 + i % 3]) for i, e in enumerate(examples())]
+    return [
+        featurizer(*settings)(e, (e.gold() + e.distractors())[: 2 + i % 3]) for i, e in enumerate(examples())
+    ]
 
 
 def reader(recipe):
@@ -47,7 +51,21 @@ def reader(recipe):
 
 
 _pieces = st.sampled_from(
-    [*"  \xa0\n.,(", "Rome", "the Tiber", "1889", "é", "東京", "\u200b", "[SEP]", "&amp;", "<b>", "river", "\x00", "🙂"]
+    [
+        *"  \xa0\n.,(",
+        "Rome",
+        "the Tiber",
+        "1889",
+        "é",
+        "東京",
+        "\u200b",
+        "[SEP]",
+        "&amp;",
+        "<b>",
+        "river",
+        "\x00",
+        "🙂",
+    ]
 )
 messy_text = st.lists(_pieces, max_size=12).map("".join)
 messy_context = st.lists(st.tuples(messy_text, st.lists(messy_text, max_size=4)), max_size=4).map(

@@ -100,7 +100,9 @@ def _pairs(value: Any, name: str, second: str) -> list[tuple[Any, Any]]:
         columns = value.get("title"), value.get(second)
         if all(isinstance(column, list) for column in columns):
             if len(value["title"]) != len(value[second]):
-                raise UserError(f'"{name}" has {len(value["title"])} titles for {len(value[second])} {second}')
+                raise UserError(
+                    f'"{name}" has {len(value["title"])} titles for {len(value[second])} {second}'
+                )
             return list(zip(value["title"], value[second], strict=True))
     elif isinstance(value, list | tuple) and all(isinstance(v, list | tuple) and len(v) == 2 for v in value):
         return [(v[0], v[1]) for v in value]

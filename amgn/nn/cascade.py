@@ -43,4 +43,8 @@ class Cascade(nn.Module):
         start = self.start_lstm(torch.cat([states, support], -1), mask)
         end = self.end_lstm(torch.cat([states, start, support], -1), mask)
         kind = self.type_lstm(torch.cat([states, end, support], -1), mask)
-        return self.start_head(start)[..., 0], self.end_head(end)[..., 0], self.type_head(masked_max(kind, mask))
+        return (
+            self.start_head(start)[..., 0],
+            self.end_head(end)[..., 0],
+            self.type_head(masked_max(kind, mask)),
+        )

@@ -77,7 +77,9 @@ def load_architecture(config: EncoderConfig) -> PreTrainedConfig:
     if any(family in architecture.model_type for family in ("roberta", "camembert", "mpnet", "longformer")):
         limit -= architecture.pad_token_id + 1  # These number their positions from after the padding id.
     if config.max_length > limit:
-        raise UserError(f"max_length is {config.max_length}, but {config.encoder} reads at most {limit} tokens")
+        raise UserError(
+            f"max_length is {config.max_length}, but {config.encoder} reads at most {limit} tokens"
+        )
     if config.attention_dropout is not None:
         for name in ("attention_probs_dropout_prob", "attention_dropout"):
             if hasattr(architecture, name):
@@ -90,7 +92,9 @@ def build(auto_class: Any, architecture: PreTrainedConfig, weights: str | None) 
     if weights in (None, SCRATCH):
         return auto_class.from_config(architecture, dtype="float32")
     with loading(str(weights)):
-        return auto_class.from_pretrained(weights, config=architecture, dtype="float32", ignore_mismatched_sizes=True)
+        return auto_class.from_pretrained(
+            weights, config=architecture, dtype="float32", ignore_mismatched_sizes=True
+        )
 
 
 def run(model: PreTrainedModel, tokens: TokenBatch) -> Any:

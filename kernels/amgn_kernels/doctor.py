@@ -30,7 +30,9 @@ def _errors(backend: str, device: torch.device, dtype: torch.dtype) -> list[pari
         return torch.randn(shape, device=device).to(dtype)
 
     shape = graphs, nodes, nodes
-    edges = torch.randint(4, shape, dtype=torch.uint8, device=device) * (torch.rand(shape, device=device) < 0.04)
+    edges = torch.randint(4, shape, dtype=torch.uint8, device=device) * (
+        torch.rand(shape, device=device) < 0.04
+    )
     op = parity.bind_update(edges, relations, backend=backend)
     weights = normal(2, 2, dim) / dim**0.5, normal(dim, dim) / dim**0.5
     scores = normal(graphs, heads, 2, nodes), normal(graphs, heads, 2, nodes)
@@ -41,7 +43,9 @@ def _errors(backend: str, device: torch.device, dtype: torch.dtype) -> list[pari
 
 
 def _examine(backend: str) -> Finding:
-    device = torch.device("cuda", 0) if backend != "cpp" and torch.cuda.is_available() else torch.device("cpu")
+    device = (
+        torch.device("cuda", 0) if backend != "cpp" and torch.cuda.is_available() else torch.device("cpu")
+    )
     reasons = {dtype: refusal(backend, device, dtype) for dtype in DTYPES}
     if all(reasons.values()):
         return Finding(backend, "unavailable", str(reasons[torch.float32]))

@@ -59,9 +59,13 @@ def pack_edge_index(
         raise ValueError("batch must be sorted with one entry a node, and no edge may join two graphs")
     sizes = torch.bincount(batch, minlength=1)
     local = torch.arange(num_nodes, device=batch.device) - (sizes.cumsum(0) - sizes)[batch]
-    edges = scatter_edges(batch[receiver], local[receiver], local[sender], relation, len(sizes), int(sizes.max()))
+    edges = scatter_edges(
+        batch[receiver], local[receiver], local[sender], relation, len(sizes), int(sizes.max())
+    )
     if edges is None:
-        raise ValueError("an edge occurs twice with one type, which a bitmask cannot hold. Coalesce the edges.")
+        raise ValueError(
+            "an edge occurs twice with one type, which a bitmask cannot hold. Coalesce the edges."
+        )
     return edges
 
 
@@ -71,7 +75,9 @@ def scatter_edges(
     """Four (E,) lists -> (graphs, nodes, nodes) uint8, or None if an edge occurs twice."""
     cell = (graph * nodes + receiver) * nodes + sender
     bits = (1 << relation.long()).to(torch.uint8)
-    edges = torch.zeros(graphs * nodes * nodes, dtype=torch.uint8, device=cell.device).scatter_add_(0, cell, bits)
+    edges = torch.zeros(graphs * nodes * nodes, dtype=torch.uint8, device=cell.device).scatter_add_(
+        0, cell, bits
+    )
     # Adding a bit twice carries, which leaves fewer set bits than edges. Count them a byte at a time.
     count = edges - ((edges >> 1) & 0x55)
     count = (count & 0x33) + ((count >> 2) & 0x33)

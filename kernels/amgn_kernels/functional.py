@@ -51,7 +51,11 @@ def group_update(
     _check_shape("proj_weight", proj_weight, (dim, dim))
     device = _common_device(nodes, edges, score_weight, proj_weight)
     dtype = _compute_dtype("nodes", nodes)
-    nodes, score_weight, proj_weight = _cast(nodes, dtype), _cast(score_weight, dtype), _cast(proj_weight, dtype)
+    nodes, score_weight, proj_weight = (
+        _cast(nodes, dtype),
+        _cast(score_weight, dtype),
+        _cast(proj_weight, dtype),
+    )
 
     options = Options(relations, float(negative_slope))
     backend = _choose(backend, device, dtype, count)
@@ -127,7 +131,9 @@ def attention_weights(
     if relations is not None:
         _check_relations(tuple(relations))
         if len(relations) != len(options.relations):
-            raise ValueError(f"the scores have {len(options.relations)} relations, but got {tuple(relations)}")
+            raise ValueError(
+                f"the scores have {len(options.relations)} relations, but got {tuple(relations)}"
+            )
         options = options._replace(relations=tuple(relations))
     wide = torch.promote_types(receiver_score.dtype, torch.float32)
     return reference.attention_weights(receiver_score.to(wide), sender_score.to(wide), edges, options)

@@ -52,7 +52,9 @@ class GroupUpdate(nn.Module):
     def attention_weights(self, nodes: Tensor, edges: Tensor) -> Tensor:
         """(B, N, D) and (B, N, N) uint8 -> (B, R, N, N), receiver then sender."""
         scores = node_scores(nodes, self.score_weight.to(nodes.dtype))
-        return attention_weights(*scores, edges, negative_slope=self.negative_slope, relations=self.relations)[:, 0]
+        return attention_weights(
+            *scores, edges, negative_slope=self.negative_slope, relations=self.relations
+        )[:, 0]
 
     def extra_repr(self) -> str:
         return f"{self.score_weight.shape[-1]}, relations={self.relations}, backend={self.backend!r}"
@@ -81,14 +83,21 @@ class RelationAttention(nn.Module):
         super().__init__()
         if not 1 <= num_relations <= MAX_RELATIONS:
             raise ValueError(f"num_relations must lie in 1..{MAX_RELATIONS}, got {num_relations}")
-        self.normalize, self.negative_slope, self.dropout, self.backend = normalize, negative_slope, dropout, backend
+        self.normalize, self.negative_slope, self.dropout, self.backend = (
+            normalize,
+            negative_slope,
+            dropout,
+            backend,
+        )
         self.value_weight = _uniform(num_relations if per_relation_values else 1, heads, head_dim, in_dim)
         self.score_weight = _uniform(2, heads, num_relations, head_dim)
 
     def _scores(self, nodes: Tensor) -> Tensor:
         """(2, B, H, R, N). Folding the two weights first saves a pass over the values."""
         value_weight = self.value_weight.expand(self.score_weight.shape[2], -1, -1, -1)
-        return torch.einsum("bni,shri->sbhrn", nodes, torch.einsum("shrd,rhdi->shri", self.score_weight, value_weight))
+        return torch.einsum(
+            "bni,shri->sbhrn", nodes, torch.einsum("shrd,rhdi->shri", self.score_weight, value_weight)
+        )
 
     def forward(self, nodes: Tensor, edges: Tensor) -> Tensor:
         """(B, N, in_dim) and (B, N, N) uint8 -> (B, N, heads * head_dim)."""
@@ -110,4 +119,6 @@ class RelationAttention(nn.Module):
     def attention_weights(self, nodes: Tensor, edges: Tensor) -> Tensor:
         """(B, N, in_dim) and (B, N, N) uint8 -> (B, H, R, N, N), receiver then sender, before dropout."""
         receiver, sender = self._scores(nodes)
-        return attention_weights(receiver, sender, edges, normalize=self.normalize, negative_slope=self.negative_slope)
+        return attention_weights(
+            receiver, sender, edges, normalize=self.normalize, negative_slope=self.negative_slope
+        )

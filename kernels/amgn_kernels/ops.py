@@ -66,7 +66,9 @@ attention_backward_op = _define(
 def _first_order_only() -> None:
     # once_differentiable would let a second derivative be silently zero when the first starts from a sum.
     if torch.is_grad_enabled():
-        raise RuntimeError("the fused ops have no second derivative; pass backend='reference' for create_graph")
+        raise RuntimeError(
+            "the fused ops have no second derivative; pass backend='reference' for create_graph"
+        )
 
 
 def _save_update(ctx: Any, inputs: Any, output: Any) -> None:
@@ -93,9 +95,7 @@ def _attention_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 torch.library.register_autograd(update_op, _update_gradients, setup_context=_save_update)
-torch.library.register_autograd(
-    attention_op, _attention_gradients, setup_context=_save_attention
-)
+torch.library.register_autograd(attention_op, _attention_gradients, setup_context=_save_attention)
 
 
 class _EagerUpdate(torch.autograd.Function):
@@ -113,7 +113,9 @@ class _EagerUpdate(torch.autograd.Function):
         return nodes, None, score, proj, None, None
 
 
-def group_update(nodes: Tensor, edges: Tensor, score: Tensor, proj: Tensor, options: Options, backend: str) -> Tensor:
+def group_update(
+    nodes: Tensor, edges: Tensor, score: Tensor, proj: Tensor, options: Options, backend: str
+) -> Tensor:
     training = torch.is_grad_enabled() and (nodes.requires_grad or score.requires_grad or proj.requires_grad)
     if torch.compiler.is_compiling() or _is_traced(nodes):
         return update_op(nodes, edges, score, proj, training, *options, backend)[0]

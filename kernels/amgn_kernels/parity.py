@@ -56,9 +56,13 @@ class Judge:
         errors = []
         for name, want, plain, got in zip(self._names, self._exact, self._plain, ours, strict=True):
             if (got.shape, got.dtype) != (plain.shape, plain.dtype):
-                raise AssertionError(f"{name} is {got.dtype} {got.shape}, expected {plain.dtype} {plain.shape}")
+                raise AssertionError(
+                    f"{name} is {got.dtype} {got.shape}, expected {plain.dtype} {plain.shape}"
+                )
             size = (_size(want) if name == "output" else max(_size(want), terms)) or 1.0
-            errors.append(Error(name, _size(got - want) / size, max(2 * _size(plain - want) / size, rounding)))
+            errors.append(
+                Error(name, _size(got - want) / size, max(2 * _size(plain - want) / size, rounding))
+            )
         return errors
 
 

@@ -29,7 +29,9 @@ def dropout_mask(seed: Tensor, shape: Sequence[int], threshold: int) -> Tensor:
     return _mix(_mix(link & _WORD) ^ stream) >> 8 >= threshold
 
 
-def attention_weights(receiver_score: Tensor, sender_score: Tensor, edges: Tensor, options: Options) -> Tensor:
+def attention_weights(
+    receiver_score: Tensor, sender_score: Tensor, edges: Tensor, options: Options
+) -> Tensor:
     """(B, H, R, N) twice and (B, N, N) -> (B, H, R, N, N), receiver then sender."""
     linked = unpack_edges(edges, options.relations)[:, None]
     scores = F.leaky_relu(receiver_score[..., :, None] + sender_score[..., None, :], options.slope)
@@ -43,7 +45,12 @@ def attention_weights(receiver_score: Tensor, sender_score: Tensor, edges: Tenso
 
 
 def relation_attention(
-    receiver_score: Tensor, sender_score: Tensor, values: Tensor, edges: Tensor, seed: Tensor | None, options: Options
+    receiver_score: Tensor,
+    sender_score: Tensor,
+    values: Tensor,
+    edges: Tensor,
+    seed: Tensor | None,
+    options: Options,
 ) -> Tensor:
     """Scores (B, H, R, N), values (B, H, N, D) or (B, H, R, N, D) -> (B, H, N, D)."""
     weights = attention_weights(receiver_score, sender_score, edges, options)
@@ -59,7 +66,9 @@ def node_scores(nodes: Tensor, score_weight: Tensor) -> tuple[Tensor, Tensor]:
     return receiver, sender
 
 
-def group_update(nodes: Tensor, edges: Tensor, score_weight: Tensor, proj_weight: Tensor, options: Options) -> Tensor:
+def group_update(
+    nodes: Tensor, edges: Tensor, score_weight: Tensor, proj_weight: Tensor, options: Options
+) -> Tensor:
     """(B, N, D), (B, N, N), (R, 2, D), (D, D) -> (B, N, D)."""
     heard = relation_attention(*node_scores(nodes, score_weight), nodes[:, None], edges, None, options)
     return nodes + F.linear(heard[:, 0], proj_weight).relu()

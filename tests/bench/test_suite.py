@@ -13,7 +13,9 @@ from bench.timing import interleave
 
 def statistics(edges):
     links = unpack_edges(edges, range(6)).sum((2, 3)).float().mean(0).tolist()
-    return links + [unpack_edges(edges, group).any(1).any(-1).sum(1).float().mean().item() for group in graphs.GROUPS]
+    return links + [
+        unpack_edges(edges, group).any(1).any(-1).sum(1).float().mean().item() for group in graphs.GROUPS
+    ]
 
 
 def test_generated_graphs_match_the_real_ones(real_data):
@@ -26,7 +28,9 @@ def test_generated_graphs_match_the_real_ones(real_data):
 def test_the_generator_is_seeded(nodes):
     edges = graphs.generate(3, nodes)
     assert edges.shape == (3, nodes, nodes) and edges.flatten(1).any(1).all()
-    assert torch.equal(edges, graphs.generate(3, nodes)) and not torch.equal(edges, graphs.generate(3, nodes, seed=1))
+    assert torch.equal(edges, graphs.generate(3, nodes)) and not torch.equal(
+        edges, graphs.generate(3, nodes, seed=1)
+    )
 
 
 def test_saved_graphs_must_be_a_bitmask(tmp_path):
@@ -45,7 +49,10 @@ def test_the_baselines_compute_the_op(name, density):
 def test_contenders_take_turns(monkeypatch):
     monkeypatch.setattr("bench.timing._SAMPLE_SECONDS", 0)
     order = []
-    assert list(interleave({name: lambda name=name: order.append(name) for name in "ab"}, budget=0)) == ["a", "b"]
+    assert list(interleave({name: lambda name=name: order.append(name) for name in "ab"}, budget=0)) == [
+        "a",
+        "b",
+    ]
     assert order == ["a", "b"] * 7
 
 

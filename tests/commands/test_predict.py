@@ -35,14 +35,23 @@ def test_train_predict_evaluate_learns_the_training_questions(predict, amgn_comm
 def test_labels_batches_and_order_do_not_change_predictions(predict):
     records = samples.records()
     expected = predict(records)
-    assert predict([{k: r[k] for k in ("_id", "question", "context")} for r in records[::-1]], "--batch-size", 1) == expected
-    assert predict([r | {"answer": 5, "supporting_facts": "?", "context": r["context"][::-1]} for r in records]) == expected
+    assert (
+        predict([{k: r[k] for k in ("_id", "question", "context")} for r in records[::-1]], "--batch-size", 1)
+        == expected
+    )
+    assert (
+        predict([r | {"answer": 5, "supporting_facts": "?", "context": r["context"][::-1]} for r in records])
+        == expected
+    )
     assert list(predict(records, "--limit", 2)["answer"]) == ["train-1", "train-2"]
 
 
 def test_the_python_api_agrees_with_the_command(predict, model):
     record = samples.records()[0]
-    prediction, expected = Pipeline.from_pretrained(model)(record["question"], record["context"]), predict([record])
+    prediction, expected = (
+        Pipeline.from_pretrained(model)(record["question"], record["context"]),
+        predict([record]),
+    )
     assert prediction.answer == expected["answer"]["train-1"] and len(prediction.paragraphs) == 3
     assert list(map(list, prediction.supporting_facts)) == expected["sp"]["train-1"]
 
@@ -86,7 +95,9 @@ def test_evaluate_refuses_the_wrong_files_and_prints_users_text_as_text(predict,
 
 def test_every_odd_real_question_trains_and_predicts(real_data, train, predict, tmp_path):
     ids = {id for group in json.loads((real_data / "oddities.json").read_text()).values() for id in group}
-    records = [r for name in ("train_2251", "dev_1000") for r in samples.records(real_data / f"hotpot_{name}.json")]
+    records = [
+        r for name in ("train_2251", "dev_1000") for r in samples.records(real_data / f"hotpot_{name}.json")
+    ]
     odd = [record for record in records if record["_id"] in ids]
     assert len(odd) == len(ids)
     # Some are dev questions. This model only shows that nothing breaks: it is never scored or kept.
@@ -95,7 +106,12 @@ def test_every_odd_real_question_trains_and_predicts(real_data, train, predict, 
     train("--train", tmp_path / "odd.json", "--out", tmp_path / "odd", *once)
     found = predict(odd, folder=tmp_path / "odd")
     for record in odd:
-        real = [[title, i] for title, texts in record["context"] for i, text in enumerate(texts) if not is_blank(text)]
+        real = [
+            [title, i]
+            for title, texts in record["context"]
+            for i, text in enumerate(texts)
+            if not is_blank(text)
+        ]
         cited = found["sp"][record["_id"]]
         assert found["answer"][record["_id"]] and cited and all(fact in real for fact in cited)
 
@@ -115,5 +131,7 @@ def test_doctor_passes_a_right_backend_and_fails_a_wrong_one(amgn_command, monke
 
 
 def test_help_and_evaluate_do_not_load_torch():
-    code = "import sys, amgn.cli, amgn.metrics, amgn.data.files, amgn_train.cli; print('torch' in sys.modules)"
+    code = (
+        "import sys, amgn.cli, amgn.metrics, amgn.data.files, amgn_train.cli; print('torch' in sys.modules)"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

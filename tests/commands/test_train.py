@@ -17,7 +17,10 @@ SAVED = Path(__file__).parent / "saved"
 
 
 def assert_same_weights(left, right, prefix=""):
-    ours, theirs = ({k: v for k, v in load_file(f / "model.safetensors").items() if k.startswith(prefix)} for f in (left, right))
+    ours, theirs = (
+        {k: v for k, v in load_file(f / "model.safetensors").items() if k.startswith(prefix)}
+        for f in (left, right)
+    )
     assert ours
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5 if torch.cuda.is_available() else 0)
 
@@ -36,7 +39,9 @@ def test_a_run_reports_progress_curves_and_scores(finished):
     out, result = finished
     assert all(text in result.stderr for text in ("examples/s", "left, loss", "dropped:"))
     assert json.loads(result.stdout) == json.loads((out / "dev_scores.json").read_text())
-    assert [event.step for event in EventAccumulator(str(out / "logs/reader")).Reload().Scalars("loss")] == [*range(1, 9)]
+    assert [event.step for event in EventAccumulator(str(out / "logs/reader")).Reload().Scalars("loss")] == [
+        *range(1, 9)
+    ]
     assert json.loads((out / "config.json").read_text())["graph"]["mentions"] == "rules"
     assert not (out / "checkpoints").exists()
 
@@ -55,7 +60,9 @@ def test_the_same_command_resumes_a_stopped_run(train, finished, tmp_path, monke
         train("--out", tmp_path, "--set", "checkpoint_steps=2", fails="the disk is full")
     assert [path.stem[-1] for path in sorted((tmp_path / "checkpoints" / stage).iterdir())] == ["4", "6"]
     log = train("--out", tmp_path).stderr
-    assert f"{stage}: resuming after step 6" in log and ("selector: already finished" in log) == (stage == "reader")
+    assert f"{stage}: resuming after step 6" in log and ("selector: already finished" in log) == (
+        stage == "reader"
+    )
     assert_same_weights(tmp_path, finished[0])
 
 
@@ -95,13 +102,32 @@ def test_a_mistake_is_refused_before_any_download(train, tmp_path, monkeypatch, 
 
 @pytest.mark.parametrize("steps", ["1", "8"])
 def test_divergence_saves_no_model(train, tmp_path, steps):
-    settings = ["optimizer=sgd", "reader_training.learning_rate=1e38", "weight_decay=1e4", f"reader_training.max_steps={steps}"]
-    train("--out", tmp_path, *(part for s in [*settings, "selector_training.learning_rate=1e-9"] for part in ("--set", s)), fails="Lower the learning rate")
+    settings = [
+        "optimizer=sgd",
+        "reader_training.learning_rate=1e38",
+        "weight_decay=1e4",
+        f"reader_training.max_steps={steps}",
+    ]
+    train(
+        "--out",
+        tmp_path,
+        *(part for s in [*settings, "selector_training.learning_rate=1e-9"] for part in ("--set", s)),
+        fails="Lower the learning rate",
+    )
     assert not (tmp_path / "model.safetensors").exists()
 
 
 def test_a_finished_selector_can_be_shared(train, finished, tmp_path):
-    train("--out", tmp_path, "--set", f"selector_from={finished[0]}", "--set", "seed=1", "--set", "reader.projection=global")
+    train(
+        "--out",
+        tmp_path,
+        "--set",
+        f"selector_from={finished[0]}",
+        "--set",
+        "seed=1",
+        "--set",
+        "reader.projection=global",
+    )
     assert_same_weights(tmp_path, finished[0], "selector.")
     assert len(list(Pipeline.from_pretrained(tmp_path).predict(samples.examples(samples.DEV)))) == 5
 

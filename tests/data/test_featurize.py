@@ -27,7 +27,9 @@ def answer_place(example, features):
 def test_the_budget_is_used_fully_and_the_longest_are_cut_first(lengths, budget):
     kept = share(lengths, budget)
     assert sum(kept) == min(budget, sum(lengths))
-    assert all(k == length or (k < length and k >= max(kept) - 1) for k, length in zip(kept, lengths, strict=True))
+    assert all(
+        k == length or (k < length and k >= max(kept) - 1) for k, length in zip(kept, lengths, strict=True)
+    )
 
 
 def test_the_answer_is_a_whole_word_in_a_supporting_sentence():
@@ -47,13 +49,21 @@ def test_a_truncated_answer_has_no_span_and_is_counted():
     assert features.answer == [0, NO_SPAN, NO_SPAN] and len(features.input_ids) == 256
     assert features.support == [0, 1]  # The last paragraph survives.
     assert dropped.pop("tokens cut") > 150
-    assert {k: v for k, v in dropped.items() if v} == {"sentences cut": 1, "answers not in the text": 1, "facts not in the text": 2}
+    assert {k: v for k, v in dropped.items() if v} == {
+        "sentences cut": 1,
+        "answers not in the text": 1,
+        "facts not in the text": 2,
+    }
     assert "2 sentences cut (2 questions)" in report_dropped([features.dropped] * 2)
 
 
 def test_blank_sentences_keep_their_index():
     _, features = featurize([["T", ["", "One.", " \xa0", " Two."]]], "Yes", [("T", 3)])
-    assert (features.sentence_index, features.support, features.answer) == ([1, 3], [0, 1], [1, NO_SPAN, NO_SPAN])
+    assert (features.sentence_index, features.support, features.answer) == (
+        [1, 3],
+        [0, 1],
+        [1, NO_SPAN, NO_SPAN],
+    )
 
 
 def test_the_caps_take_from_every_paragraph_alike():
@@ -77,7 +87,9 @@ def test_nodes_lie_inside_the_sentences_that_they_name(context, length):
     example = parse_unlabelled("id", {"question": "Where is Rome? " * 5, "context": context})
     features = samples.featurizer(f"reader.max_length={length}")(example, example.readable())
     assert len(features.input_ids) <= length
-    sentences = list(zip(features.sentence_start, features.sentence_end, features.sentence_index, strict=True))
+    sentences = list(
+        zip(features.sentence_start, features.sentence_end, features.sentence_index, strict=True)
+    )
     assert sentences
     for start, end, index in sentences:
         (paragraph,) = set(features.token_paragraph[start:end])
@@ -91,4 +103,6 @@ def test_nodes_lie_inside_the_sentences_that_they_name(context, length):
 def test_the_bundled_sample_has_its_answers_and_facts(example):
     features = samples.featurizer()(example, example.readable())
     assert not any(features.dropped) and sum(features.support) == 2
-    assert example.labels.answer in ("yes", "no") or answer_place(example, features)[2] == example.labels.answer
+    assert (
+        example.labels.answer in ("yes", "no") or answer_place(example, features)[2] == example.labels.answer
+    )

@@ -116,11 +116,17 @@ def test_a_bad_file_is_named_with_its_cause(load, content, cause):
 
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers(-3, 3) | st.text(max_size=3),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["title", "sentences", "sent_id"]), inner),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from(["title", "sentences", "sent_id"]), inner)
+    ),
 )
 
 
-@given(key=st.sampled_from(["_id", "question", "context", "answer", "supporting_facts", "type"]), value=json_values)
+@given(
+    key=st.sampled_from(["_id", "question", "context", "answer", "supporting_facts", "type"]),
+    value=json_values,
+)
 def test_any_value_in_any_field_is_read_or_refused(load, key, value):
     try:
         (example,) = load([samples.records()[0] | {key: value}])

@@ -11,7 +11,13 @@ from amgn.graph.mentions import MentionFinder
 from amgn.graph.names import same_name
 
 # Sentences 0-2 are one paragraph, and 3 is another. Sentence s is node 10 + s.
-ENTITIES = [Entity("Marie Curie", 0), Entity("Warsaw", 0), Entity("Curie", 2), Entity("the Sorbonne", 2), Entity("SORBONNE", 3)]
+ENTITIES = [
+    Entity("Marie Curie", 0),
+    Entity("Warsaw", 0),
+    Entity("Curie", 2),
+    Entity("the Sorbonne", 2),
+    Entity("SORBONNE", 3),
+]
 PARAGRAPHS = [0, 0, 0, 1]
 
 
@@ -21,7 +27,9 @@ def links(edges):
 
 @pytest.mark.parametrize("plus", [False, True])
 def test_every_relation_on_a_worked_case(plus):
-    edges = build_edges(ENTITIES, PARAGRAPHS, ["warsaw"], GraphConfig(max_entities=10, max_sentences=5, plus=plus))
+    edges = build_edges(
+        ENTITIES, PARAGRAPHS, ["warsaw"], GraphConfig(max_entities=10, max_sentences=5, plus=plus)
+    )
     assert links(edges) == [
         {(0, 1), (2, 3)},
         {(0, 2), (3, 4)},
@@ -34,7 +42,11 @@ def test_every_relation_on_a_worked_case(plus):
     ]
 
 
-@given(st.lists(st.builds(Entity, st.sampled_from(["A b", "b", "C", "the c", "?"]), st.integers(0, 3)), max_size=10))
+@given(
+    st.lists(
+        st.builds(Entity, st.sampled_from(["A b", "b", "C", "the c", "?"]), st.integers(0, 3)), max_size=10
+    )
+)
 def test_edges_are_symmetric_loop_free_and_keep_to_their_groups(entities):
     edges = build_edges(entities, PARAGRAPHS, ["C"], GraphConfig(max_entities=10, max_sentences=5, plus=True))
     assert (edges == edges.T).all() and not edges.diagonal().any()
@@ -86,10 +98,14 @@ def test_a_spacy_pipeline_by_path(tmp_path):
 def test_a_hugging_face_tagger_reads_past_its_window(tmp_path):
     from transformers import BertConfig, BertForTokenClassification, BertTokenizer
 
-    vocabulary = {word: i for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "fox", "a"])}
+    vocabulary = {
+        word: i for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "fox", "a"])
+    }
     BertTokenizer(vocab=vocabulary, model_max_length=32).save_pretrained(tmp_path)
     shape = {"vocab_size": 7, "hidden_size": 2, "num_hidden_layers": 0, "num_attention_heads": 1}
-    model = BertForTokenClassification(BertConfig(**shape, max_position_embeddings=32, id2label={0: "O", 1: "B-X"}))
+    model = BertForTokenClassification(
+        BertConfig(**shape, max_position_embeddings=32, id2label={0: "O", 1: "B-X"})
+    )
     with torch.no_grad():  # It tags the word "fox" and no other.
         model.bert.embeddings.word_embeddings.weight.copy_(torch.eye(2)[(torch.arange(7) == 5).long()])
         model.classifier.weight.copy_(torch.eye(2))

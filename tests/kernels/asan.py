@@ -33,7 +33,10 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as folder:
             names = build(folder)
             # Python does not free everything at exit, so leaks are not checked.
-            preload = {"LD_PRELOAD": f"{runtime('libasan.so')} {runtime('libstdc++.so')}", "ASAN_OPTIONS": "detect_leaks=0"}
+            preload = {
+                "LD_PRELOAD": f"{runtime('libasan.so')} {runtime('libstdc++.so')}",
+                "ASAN_OPTIONS": "detect_leaks=0",
+            }
             command = [sys.executable, "-m", "tests.kernels.asan", folder, *names]
             sys.exit(subprocess.run(command, cwd=ROOT, env=os.environ | preload).returncode)
     abi.LIBRARIES = Path(sys.argv[1]) / "amgn_kernels/backends"

@@ -32,7 +32,10 @@ def random_edges(graphs, nodes, density):
 def update_inputs(edges, dim, relations, dtype=torch.float32, device="cpu"):
     """nodes, edges, score_weight, proj_weight"""
     nodes = torch.randn(*edges.shape[:2], dim)
-    score, proj = torch.randn(relations, 2, dim) / max(dim, 1) ** 0.5, torch.randn(dim, dim) / max(dim, 1) ** 0.5
+    score, proj = (
+        torch.randn(relations, 2, dim) / max(dim, 1) ** 0.5,
+        torch.randn(dim, dim) / max(dim, 1) ** 0.5,
+    )
     nodes, score, proj = (tensor.to(device, dtype) for tensor in (nodes, score, proj))
     return nodes, edges.to(device), score, proj
 

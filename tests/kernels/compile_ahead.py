@@ -63,7 +63,9 @@ def compile_case(op, case, dim):
     graphs = -(-MANY_NODES // count) if case.many_graphs else 1
     edges = torch.zeros(graphs, count, count, dtype=torch.uint8)
     if op == "update":
-        nodes, score, proj = (torch.zeros(s, dtype=dtype) for s in [(graphs, count, dim), (2, 2, dim), (dim, dim)])
+        nodes, score, proj = (
+            torch.zeros(s, dtype=dtype) for s in [(graphs, count, dim), (2, 2, dim), (dim, dim)]
+        )
         options = Options((0, 1), 0.2)
         _, fired = backend.update_forward(nodes, edges, score, proj, True, options)
         if dim == 300:  # Only the forward kernel changes its method with D.

@@ -52,7 +52,11 @@ def test_relation_attention_names_the_wrong_argument(change, message):
 
 @pytest.mark.parametrize(
     ("backend", "nodes", "dtype", "reason"),
-    [("cpp", 513, torch.float32, "at most 512"), ("cpp", 4, torch.float64, "float64"), ("cuda", 4, torch.float32, "cuda")],
+    [
+        ("cpp", 513, torch.float32, "at most 512"),
+        ("cpp", 4, torch.float64, "float64"),
+        ("cuda", 4, torch.float32, "cuda"),
+    ],
 )
 def test_a_named_backend_raises_and_never_falls_back(backend, nodes, dtype, reason):
     inputs = update_inputs(random_edges(1, nodes, 0.1), 2, 1, dtype)
@@ -82,7 +86,9 @@ def test_edge_types_count_from_one():
 @pytest.mark.parametrize(("copies", "relation"), [(2, 0), (3, 0), (2, 7), (256, 0), (257, 0)])
 def test_a_repeated_edge_is_refused(copies, relation):
     with pytest.raises(ValueError, match="twice"):
-        kernels.pack_edge_index(torch.tensor([[0], [1]]).repeat(1, copies), torch.full((copies,), relation), num_nodes=2)
+        kernels.pack_edge_index(
+            torch.tensor([[0], [1]]).repeat(1, copies), torch.full((copies,), relation), num_nodes=2
+        )
 
 
 def test_an_edge_between_graphs_is_refused():
@@ -93,4 +99,7 @@ def test_an_edge_between_graphs_is_refused():
 def test_importing_the_kernels_loads_nothing_heavy():
     heavy = {"transformers", "spacy", "deepspeed", "torch_geometric", "amgn"}
     code = f"import sys, amgn_kernels; print(sorted({heavy} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
+    assert (
+        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+        == "[]\n"
+    )

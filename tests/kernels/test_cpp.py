@@ -38,6 +38,8 @@ def test_every_16_bit_value_converts_and_rounds_as_torch_does(dtype, instruction
     score = torch.zeros(1, 1, 1, 3)
     for other in (every, every.roll(1), every[torch.randperm(len(every))]):
         with cpp.use_instruction_set(instruction_set):
-            out = relation_attention(score, score, torch.stack([every, every, other])[None, None], edges, backend="cpp")
+            out = relation_attention(
+                score, score, torch.stack([every, every, other])[None, None], edges, backend="cpp"
+            )
         expected = (every.float() / 2 + other.float() / 2).to(dtype)
         torch.testing.assert_close(out[0, 0, 0], expected, rtol=0, atol=0, equal_nan=True)

@@ -19,7 +19,9 @@ def test_group_update(cuda_on_host, dtype):
 @pytest.mark.parametrize("normalize", ["receiver", "sender"])
 @pytest.mark.parametrize("per_relation", [False, True])
 def test_relation_attention(cuda_on_host, normalize, per_relation):
-    check_attention(cuda_on_host, random_edges(2, 5, 0.2), 2, 2, 5, per_relation, normalize=normalize, dropout=0.25)
+    check_attention(
+        cuda_on_host, random_edges(2, 5, 0.2), 2, 2, 5, per_relation, normalize=normalize, dropout=0.25
+    )
 
 
 def test_more_nodes_and_features_than_a_warp_takes_at_once(cuda_on_host):

@@ -18,13 +18,17 @@ conv = pytest.importorskip("torch_geometric.nn")
 def fused_calls(monkeypatch):
     """The backend of each call that reached the fused op."""
     calls, real = [], adapter.relation_attention
-    monkeypatch.setattr(adapter, "relation_attention", lambda *a, **k: calls.append(k["backend"]) or real(*a, **k))
+    monkeypatch.setattr(
+        adapter, "relation_attention", lambda *a, **k: calls.append(k["backend"]) or real(*a, **k)
+    )
     return calls
 
 
 def batch(sizes=(9, 1, 11), relations=3, features=8):
     """Shuffled edges of several graphs, with self loops, isolated nodes, and pairs that have several types."""
-    linked = torch.stack([torch.block_diag(*(torch.rand(n, n) < 0.15 for n in sizes)) for _ in range(relations)])
+    linked = torch.stack(
+        [torch.block_diag(*(torch.rand(n, n) < 0.15 for n in sizes)) for _ in range(relations)]
+    )
     linked[0, 0, 0] = True
     found = linked.nonzero()
     kind, *ends = found[torch.randperm(len(found))].unbind(1)
@@ -45,12 +49,24 @@ def assert_same(layer, backend, *inputs, **kwargs):
     fused = fuse(copy.deepcopy(layer), backend=backend)
     # Measured against float64, since PyG's own float32 sums change order from run to run on a GPU.
     expected = outcome(copy.deepcopy(layer).double(), inputs[0].double(), *inputs[1:], **kwargs)
-    torch.testing.assert_close(outcome(fused, *inputs, **kwargs), expected, rtol=1e-4, atol=1e-4, check_dtype=False)
+    torch.testing.assert_close(
+        outcome(fused, *inputs, **kwargs), expected, rtol=1e-4, atol=1e-4, check_dtype=False
+    )
 
 
-common = {"heads": st.integers(1, 3), "concat": st.booleans(), "bias": st.booleans(), "negative_slope": st.sampled_from([0.2, 0.01])}
+common = {
+    "heads": st.integers(1, 3),
+    "concat": st.booleans(),
+    "bias": st.booleans(),
+    "negative_slope": st.sampled_from([0.2, 0.01]),
+}
 gat_options = st.fixed_dictionaries(
-    common | {"add_self_loops": st.booleans(), "residual": st.booleans(), "in_channels": st.sampled_from([8, (8, 8)])}
+    common
+    | {
+        "add_self_loops": st.booleans(),
+        "residual": st.booleans(),
+        "in_channels": st.sampled_from([8, (8, 8)]),
+    }
 )
 decompositions = st.sampled_from([{}, {"num_bases": 2}, {"num_blocks": 2}])
 
@@ -102,7 +118,9 @@ def test_a_call_that_is_not_covered_runs_the_original_code(case, fused_calls, ca
         layer.register_message_forward_hook(lambda module, inputs, output: output * 2)
     elif case == "sparse":
         ones = torch.ones(edge_index.shape[1])
-        edge_index = torch.sparse_coo_tensor(edge_index, ones, (len(x), len(x)), check_invariants=True).coalesce()
+        edge_index = torch.sparse_coo_tensor(
+            edge_index, ones, (len(x), len(x)), check_invariants=True
+        ).coalesce()
     elif case == "size":
         kwargs = {"size": (len(x), len(x))}
     else:

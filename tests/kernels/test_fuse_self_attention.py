@@ -54,19 +54,30 @@ def test_the_projects_own_results_in_float64(project, real_data):
 
 
 @projects
-@pytest.mark.parametrize(("dropout", "gated", "masked"), [(0, True, True), (0.3, True, False), (0, False, True)])
+@pytest.mark.parametrize(
+    ("dropout", "gated", "masked"), [(0, True, True), (0.3, True, False), (0, False, True)]
+)
 def test_outputs_and_all_gradients_match_the_pair_form(target, project, dropout, gated, masked):
     kind, types = LAYERS[project]
     plain = kind(6, 4, 5, types, dropout).to(target.device)
     plain.q_attn = gated
     fused = fused_only(copy.deepcopy(plain), target.name)
     adj = (torch.randint(types + 1, (2, 11, 11)) * (torch.rand(2, 11, 1) < 0.8)).float().to(target.device)
-    x, mask, query = (torch.rand(s, device=target.device).requires_grad_() for s in [(2, 11, 6), (2, 11, 1), (2, 5)])
+    x, mask, query = (
+        torch.rand(s, device=target.device).requires_grad_() for s in [(2, 11, 6), (2, 11, 1), (2, 5)]
+    )
     found = []
     for layer in (plain, fused):
         torch.manual_seed(1)
         out = call(layer, x, adj, mask if masked else None, query)
-        found.append((out, torch.autograd.grad(out.sin().sum(), [x, mask, query, *layer.parameters()], allow_unused=True)))
+        found.append(
+            (
+                out,
+                torch.autograd.grad(
+                    out.sin().sum(), [x, mask, query, *layer.parameters()], allow_unused=True
+                ),
+            )
+        )
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
     assert list(fused.state_dict()) == list(plain.state_dict())
 

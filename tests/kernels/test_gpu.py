@@ -15,7 +15,11 @@ def work(request, backend):
     edges = random_edges(4, 110, 0.03).cuda()
     if request.param == "update":
         nodes, _, score, proj = update_inputs(edges, 300, 2, torch.bfloat16, "cuda")
-        inputs, op, upstream = (nodes, score, proj), parity.bind_update(edges, (0, 1), backend=backend), nodes.clone()
+        inputs, op, upstream = (
+            (nodes, score, proj),
+            parity.bind_update(edges, (0, 1), backend=backend),
+            nodes.clone(),
+        )
     else:
         inputs = attention_inputs(edges, 2, 3, 70, False, torch.bfloat16, "cuda")[:3]
         op, upstream = lambda *leaves: relation_attention(*leaves, edges, backend=backend), inputs[2].clone()

@@ -13,7 +13,9 @@ def test_the_papers_shape(target, dtype):
 
 
 def test_real_graphs(target, real_data):
-    edges = torch.from_numpy(np.load(real_data / "graphs_256.npz")["edges"][: 1 if target.interpreted else 16])
+    edges = torch.from_numpy(
+        np.load(real_data / "graphs_256.npz")["edges"][: 1 if target.interpreted else 16]
+    )
     for relations in ((0, 1), (2, 3), (4, 5)):
         check_update(target, edges, 300, relations)
 
@@ -21,7 +23,9 @@ def test_real_graphs(target, real_data):
 def test_enough_graphs_to_change_tiles_and_take_several_rounds(target, dtype):
     if target.interpreted:
         pytest.skip("too slow in the interpreter")
-    check_update(target, random_edges(160, 110, 0.01), 300 if target.device.type == "cuda" else 20, (0, 1), dtype)
+    check_update(
+        target, random_edges(160, 110, 0.01), 300 if target.device.type == "cuda" else 20, (0, 1), dtype
+    )
 
 
 @given(
@@ -60,7 +64,9 @@ def test_a_directed_star_takes_its_softmax_at_the_receiver(target):
 
 
 def test_without_edges_in_the_group_nothing_changes_and_weights_get_zero_gradients(target, dtype):
-    nodes, edges, score, proj = update_inputs(random_edges(2, 17, 0.5) & 0b11111100, 33, 2, dtype, target.device)
+    nodes, edges, score, proj = update_inputs(
+        random_edges(2, 17, 0.5) & 0b11111100, 33, 2, dtype, target.device
+    )
     upstream = torch.randn_like(nodes)
     op = parity.bind_update(edges, (0, 1), backend=target.name)
     out, grad_nodes, grad_score, grad_proj = parity.results(op, (nodes, score, proj), upstream)
@@ -82,12 +88,17 @@ def test_any_strides_and_alignment(target, dtype):
         return parity.results(op, [change(tensor) for tensor in (nodes, score, proj)], upstream)
 
     expected = run(lambda tensor: tensor, upstream.contiguous())
-    for change in (lambda t: t.mT.contiguous().mT, lambda t: torch.cat([t.flatten()] * 2)[t.numel() - 1 : -1].copy_(t.flatten()).view_as(t)):
+    for change in (
+        lambda t: t.mT.contiguous().mT,
+        lambda t: torch.cat([t.flatten()] * 2)[t.numel() - 1 : -1].copy_(t.flatten()).view_as(t),
+    ):
         # The CUDA fallback's cuBLAS may pick another algorithm.
         exact = {} if target.name == "cuda" else {"rtol": 0, "atol": 0}
         for got, want in zip(run(change, upstream), expected, strict=True):
             scale = want.abs().max()
-            torch.testing.assert_close(got / scale, want / scale, **exact or {"rtol": 0, "atol": 8 * torch.finfo(dtype).eps})
+            torch.testing.assert_close(
+                got / scale, want / scale, **exact or {"rtol": 0, "atol": 8 * torch.finfo(dtype).eps}
+            )
 
 
 def test_the_same_bits_on_every_run(target, dtype):
@@ -108,7 +119,9 @@ def test_padding_and_companions_do_not_matter(target):
     nodes, edges, score, proj = update_inputs(random_edges(3, 31, 0.05), 33, 2, device=target.device)
     edges[1, 17:], edges[1, :, 17:] = 0, 0
     whole = group_update(nodes, edges, score, proj, relations=(0, 1), backend=target.name)
-    alone = group_update(nodes[1:2, :17], edges[1:2, :17, :17], score, proj, relations=(0, 1), backend=target.name)
+    alone = group_update(
+        nodes[1:2, :17], edges[1:2, :17, :17], score, proj, relations=(0, 1), backend=target.name
+    )
     torch.testing.assert_close(whole[1:2, :17], alone)
 
 
@@ -118,7 +131,9 @@ def test_huge_scores_stay_finite(target, density):
     op = parity.bind_update(edges, (0, 1), backend=target.name)
     found = parity.results(op, (nodes, score * 1e12, proj), torch.ones_like(nodes))
     assert all(tensor.isfinite().all() for tensor in found)
-    torch.testing.assert_close(found[0], group_update(nodes, edges, score * 1e12, proj, relations=(0, 1), backend="reference"))
+    torch.testing.assert_close(
+        found[0], group_update(nodes, edges, score * 1e12, proj, relations=(0, 1), backend="reference")
+    )
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

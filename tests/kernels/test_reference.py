@@ -20,9 +20,13 @@ def test_group_update_follows_equations_7_to_9():
     expected = nodes.clone()
     for b, i in product(range(2), range(7)):
         links = [(r, j) for r, j in product(range(3), range(7)) if edges[b, i, j] >> relations[r] & 1]
-        powers = [math.exp(leaky(score[r].flatten() @ torch.cat([nodes[b, i], nodes[b, j]]))) for r, j in links]
+        powers = [
+            math.exp(leaky(score[r].flatten() @ torch.cat([nodes[b, i], nodes[b, j]]))) for r, j in links
+        ]
         if links:
-            terms = [power / sum(powers) * proj @ nodes[b, j] for power, (_, j) in zip(powers, links, strict=True)]
+            terms = [
+                power / sum(powers) * proj @ nodes[b, j] for power, (_, j) in zip(powers, links, strict=True)
+            ]
             expected[b, i] += sum(terms).relu()
     out = group_update(nodes, edges, score, proj, relations=relations, backend="reference")
     torch.testing.assert_close(out, expected, rtol=0, atol=1e-12)
@@ -30,7 +34,9 @@ def test_group_update_follows_equations_7_to_9():
 
 @pytest.mark.parametrize(("normalize", "per_relation"), list(product(["receiver", "sender"], [False, True])))
 def test_relation_attention_edge_by_edge(normalize, per_relation):
-    receiver, sender, values, edges = attention_inputs(random_edges(2, 6, 0.2), 2, 3, 4, per_relation, torch.float64)
+    receiver, sender, values, edges = attention_inputs(
+        random_edges(2, 6, 0.2), 2, 3, 4, per_relation, torch.float64
+    )
     alpha, expected = torch.zeros(2, 2, 3, 6, 6).double(), torch.zeros(2, 2, 6, 4).double()
     owner = 1 if normalize == "receiver" else 2
     for b, h in product(range(2), range(2)):
@@ -66,7 +72,9 @@ def test_relation_attention_gradcheck(normalize):
 def test_the_parity_check_catches_a_wrong_op(fault, dtype):
     inputs = update_inputs(random_edges(2, 20, 0.2), 16, 2, dtype)
     edges = inputs[1].mT if fault == "direction" else inputs[1]
-    right = parity.bind_update(edges, (0, 1), negative_slope=0.5 if fault == "slope" else 0.2, backend="reference")
+    right = parity.bind_update(
+        edges, (0, 1), negative_slope=0.5 if fault == "slope" else 0.2, backend="reference"
+    )
 
     def wrong(nodes, score, proj):
         out = right(nodes, score.detach() if fault == "score gradient" else score, proj)

@@ -13,7 +13,9 @@ ends = pytest.mark.parametrize("normalize", ["receiver", "sender"])
 @pytest.mark.parametrize("per_relation", [False, True])
 def test_every_mode(target, dtype, normalize, per_relation):
     nodes = 20 if target.interpreted else 105
-    check_attention(target, random_edges(2, nodes, 0.04), 2, 3, 70, per_relation, dtype, normalize=normalize, dropout=0.25)
+    check_attention(
+        target, random_edges(2, nodes, 0.04), 2, 3, 70, per_relation, dtype, normalize=normalize, dropout=0.25
+    )
 
 
 @given(
@@ -36,20 +38,26 @@ def test_the_node_limit(target):
     check_attention(target, random_edges(1, MAX_NODES, 0.01), 1, 1, 16, dropout=0.5)
 
 
-@pytest.mark.parametrize(("graphs", "heads", "nodes", "dim"), [(0, 2, 5, 4), (2, 0, 5, 4), (2, 2, 0, 4), (2, 2, 5, 0)])
+@pytest.mark.parametrize(
+    ("graphs", "heads", "nodes", "dim"), [(0, 2, 5, 4), (2, 0, 5, 4), (2, 2, 0, 4), (2, 2, 5, 0)]
+)
 def test_empty_tensors(target, graphs, heads, nodes, dim):
     check_attention(target, random_edges(graphs, nodes, 0.5), heads, 2, dim)
 
 
 @pytest.mark.parametrize("layout", ["nodes outermost", "features outermost", "shared by heads"])
 def test_any_strides(target, layout):
-    receiver, sender, values, edges = attention_inputs(random_edges(2, 16, 0.1), 2, 3, 19, True, device=target.device)
+    receiver, sender, values, edges = attention_inputs(
+        random_edges(2, 16, 0.1), 2, 3, 19, True, device=target.device
+    )
     values = {
         "nodes outermost": values.transpose(1, 3).contiguous().transpose(1, 3),
         "features outermost": values.mT.contiguous().mT,
         "shared by heads": values[:, :1].expand_as(values),
     }[layout]
-    parity.require(parity.compare_attention(target.name, receiver.mT.contiguous().mT, sender, values, edges.mT))
+    parity.require(
+        parity.compare_attention(target.name, receiver.mT.contiguous().mT, sender, values, edges.mT)
+    )
 
 
 @ends

@@ -1,6 +1,5 @@
 """Autocast, opcheck, torch.compile and the modules."""
 
-
 import pytest
 import torch
 
@@ -42,7 +41,9 @@ def test_opcheck(target):
     if target.name != "cuda":  # There, group_update is made of the operator above.
         nodes, _, score, proj = update_inputs(edges, 7, 2, device=target.device)
         leaves = nodes.requires_grad_(), on_device, score.requires_grad_(), proj.requires_grad_()
-        reports.append(torch.library.opcheck(ops.update_op, (*leaves, True, *Options((0, 1), 0.2), target.name)))
+        reports.append(
+            torch.library.opcheck(ops.update_op, (*leaves, True, *Options((0, 1), 0.2), target.name))
+        )
     assert {outcome for report in reports for outcome in report.values()} == {"SUCCESS"}
 
 
@@ -50,7 +51,9 @@ class Both(torch.nn.Module):
     def __init__(self, backend):
         super().__init__()
         self.update = GroupUpdate(7, (0, 1), backend=backend)
-        self.attend = RelationAttention(7, 5, heads=2, num_relations=3, per_relation_values=True, backend=backend)
+        self.attend = RelationAttention(
+            7, 5, heads=2, num_relations=3, per_relation_values=True, backend=backend
+        )
 
     def forward(self, nodes, edges):
         return self.attend(self.update(nodes * 2, edges), edges).sin()

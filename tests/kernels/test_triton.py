@@ -23,14 +23,25 @@ def test_every_tile_compiles_ahead_of_time_and_fits(arch):
     rows = [json.loads(line) for line in done.stdout.splitlines()]
 
     compiled = {
-        (row["kernel"] if row["op"] == "update" else "attention", row["item_size"], row["max_nodes"], row["many_graphs"])
+        (
+            row["kernel"] if row["op"] == "update" else "attention",
+            row["item_size"],
+            row["max_nodes"],
+            row["many_graphs"],
+        )
         for row in rows
     }
     assert compiled >= {(kernel, *case) for kernel, table in tiles.TILES.items() for case in table}
     assert [row for row in rows if row["shared"] > SHARED_MEMORY[arch]] == []
-    paper = [row for row in rows if (row["op"], row["item_size"], row["max_nodes"], row["dim"]) == ("update", 2, 128, 300)]
+    paper = [
+        row
+        for row in rows
+        if (row["op"], row["item_size"], row["max_nodes"], row["dim"]) == ("update", 2, 128, 300)
+    ]
     assert len(paper) == 6
-    assert [row for row in paper if row["spilled"] or not row["tensor_cores"] or not row["vector_loads"]] == []
+    assert [
+        row for row in paper if row["spilled"] or not row["tensor_cores"] or not row["vector_loads"]
+    ] == []
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is used only without a GPU")
@@ -42,4 +53,6 @@ class TestInterpreter:
 
     def test_the_tiles_for_many_graphs(self, monkeypatch):
         monkeypatch.setattr(tiles, "MANY_NODES", 1)
-        check_update(Target("triton", torch.device("cpu")), random_edges(2, 110, 0.02), 300, (0, 1), torch.float16)
+        check_update(
+            Target("triton", torch.device("cpu")), random_edges(2, 110, 0.02), 300, (0, 1), torch.float16
+        )

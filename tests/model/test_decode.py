@@ -9,14 +9,22 @@ from amgn.decode import decode
 from amgn.nn.output import ReaderOutput
 from tests import samples
 
-CONTEXT = [["A &amp; B", ["It is 5\xa0km.", "", " Far."]], ["Rome", ["Rome is old."]], ["Paris", ["Paris is big."]]]
+CONTEXT = [
+    ["A &amp; B", ["It is 5\xa0km.", "", " Far."]],
+    ["Rome", ["Rome is old."]],
+    ["Paris", ["Paris is big."]],
+]
 
 
 def prepared(context):
     example = parse_unlabelled("id", {"question": "Where?", "context": context})
     features = samples.featurizer()(example, example.readable())
     length = len(features.input_ids)
-    return example, features, ReaderOutput(torch.zeros(length), torch.zeros(length), torch.eye(3)[0], torch.zeros(30))
+    return (
+        example,
+        features,
+        ReaderOutput(torch.zeros(length), torch.zeros(length), torch.eye(3)[0], torch.zeros(30)),
+    )
 
 
 def test_the_answer_and_the_titles_are_the_files_own_text():
@@ -28,7 +36,9 @@ def test_the_answer_and_the_titles_are_the_files_own_text():
     output.support[1] = 1
     prediction = decode(example, features, output, ReaderConfig())
     assert (prediction.answer, prediction.supporting_facts) == ("5\xa0km", (("A &amp; B", 2),))
-    assert decode(example, features, output._replace(answer_type=torch.eye(3)[2]), ReaderConfig()).answer == "no"
+    assert (
+        decode(example, features, output._replace(answer_type=torch.eye(3)[2]), ReaderConfig()).answer == "no"
+    )
 
 
 def test_a_span_keeps_to_one_paragraph_and_to_its_length():
@@ -51,15 +61,22 @@ def test_a_span_keeps_to_one_paragraph_and_to_its_length():
 def test_which_sentences_are_cited(logits, paragraphs, expected):
     example, features, output = prepared(CONTEXT)
     output.support[:4] = torch.tensor(logits)
-    assert list(decode(example, features, output, ReaderConfig(cited_paragraphs=paragraphs)).supporting_facts) == expected
+    assert (
+        list(decode(example, features, output, ReaderConfig(cited_paragraphs=paragraphs)).supporting_facts)
+        == expected
+    )
 
 
 @given(context=samples.messy_context, seed=st.integers(0, 99))
 def test_any_logits_give_real_text_and_real_sentences(context, seed):
     torch.manual_seed(seed)
     example, features, output = prepared(context)
-    output = output._replace(**{name: torch.randn_like(getattr(output, name)) - 2 for name in ("start", "end", "support")})
+    output = output._replace(
+        **{name: torch.randn_like(getattr(output, name)) - 2 for name in ("start", "end", "support")}
+    )
     prediction = decode(example, features, output, ReaderConfig())
     assert prediction.answer and any(prediction.answer in p.layout()[0] for p in example.paragraphs)
-    real = {(title, i) for title, sentences in context for i, text in enumerate(sentences) if not is_blank(text)}
+    real = {
+        (title, i) for title, sentences in context for i, text in enumerate(sentences) if not is_blank(text)
+    }
     assert prediction.supporting_facts and set(prediction.supporting_facts) <= real

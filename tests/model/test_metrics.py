@@ -12,7 +12,12 @@ from tests import samples
 
 @pytest.mark.parametrize("name", ["extra_keys.json", "missing_ids.json"])
 def test_the_official_scorers_figures(real_data, name):
-    arguments = ["evaluate", str(real_data / "predictions" / name), str(real_data / "hotpot_dev_1000.json"), "--json"]
+    arguments = [
+        "evaluate",
+        str(real_data / "predictions" / name),
+        str(real_data / "hotpot_dev_1000.json"),
+        "--json",
+    ]
     found = json.loads(CliRunner().invoke(app, arguments).stdout)
     assert set(found.pop("by_type")) == {"bridge", "comparison"}
     official = json.loads((real_data / "predictions/official_scores.json").read_text())[name]
@@ -24,11 +29,17 @@ def test_a_worked_case():
         "partly": Labels("the red fox", (("A", 0), ("B", 1)), "bridge"),
         "missing": Labels("no", (("A", 0),), "comparison"),
     }
-    submission = metrics.Submission({"partly": "A Fox!", "extra": "x"}, {"partly": (("A", 0), ("A", 0), ("A", 1), ("C", 0))})
+    submission = metrics.Submission(
+        {"partly": "A Fox!", "extra": "x"}, {"partly": (("A", 0), ("A", 0), ("A", 1), ("C", 0))}
+    )
     expected = [0, 2 / 3, 1, 1 / 2, 0, 2 / 5, 1 / 3, 1 / 2, 0, 2 / 7, 1 / 3, 1 / 4]
-    assert list(metrics.evaluate(submission, gold).values()) == pytest.approx([value / 2 for value in expected])
+    assert list(metrics.evaluate(submission, gold).values()) == pytest.approx(
+        [value / 2 for value in expected]
+    )
     by_type = metrics.evaluate_by_type(submission, gold)
-    assert list(by_type["bridge"].values()) == pytest.approx(expected) and not any(by_type["comparison"].values())
+    assert list(by_type["bridge"].values()) == pytest.approx(expected) and not any(
+        by_type["comparison"].values()
+    )
 
 
 def test_yes_and_no_get_no_partial_credit():

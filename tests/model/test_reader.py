@@ -60,7 +60,11 @@ def test_reasoning_follows_equations_5_to_15(simultaneous):
         nodes = gated = nodes * F.elu(torch.cat([nodes[0], q.expand(110, 32)], 1) @ hop.gate.weight.T)
         for group, relations in (("ee", (0, 1)), ("es", (2, 3)), ("ss", (4, 5))):
             source, weights = gated if simultaneous else nodes, hop.updates[group].parameters()
-            nodes = nodes - source + group_update(source, batch.edges, *weights, relations=relations, backend="reference")
+            nodes = (
+                nodes
+                - source
+                + group_update(source, batch.edges, *weights, relations=relations, backend="reference")
+            )
         sentences = nodes[0, 80:][real[0, 80:]]
         q = reasoning.gru((q @ sentences.T).softmax(1) @ sentences, q)
     torch.testing.assert_close(reasoning(start, real, question, batch.edges), nodes)
@@ -77,14 +81,18 @@ def test_every_graph_update_runs_on_the_fused_op(monkeypatch):
 
 def test_each_ablation_is_its_own_model_and_trains_every_parameter():
     """On yes/no questions alone, too: ZeRO needs a gradient for every parameter on every rank."""
-    batch = collate([row for row in samples.features() if row.answer[0]], load_recipe("tiny").graph, samples.CPU)
+    batch = collate(
+        [row for row in samples.features() if row.answer[0]], load_recipe("tiny").graph, samples.CPU
+    )
     whole, outputs = samples.reader(load_recipe("tiny")).state_dict(), []
     for setting in ["hops=2", *ABLATIONS]:
         reader = samples.reader(load_recipe("tiny", [f"reader.{setting}"])).eval()
         reader.load_state_dict(whole, strict=False)
         output = reader(batch)
         reader.loss(output, batch).sum().backward()
-        assert [name for name, p in reader.named_parameters() if p.grad is None or not p.grad.isfinite().all()] == []
+        assert [
+            name for name, p in reader.named_parameters() if p.grad is None or not p.grad.isfinite().all()
+        ] == []
         assert not any(torch.equal(output.support, other) for other in outputs), setting
         outputs.append(output.support)
 
@@ -95,14 +103,20 @@ def test_the_loss_of_one_question():
     batch = collate(rows, reader.graph, samples.CPU)
     output = reader(batch)
     for i, row in ((0, span), (2, yes)):
-        support = F.binary_cross_entropy_with_logits(output.support[i, : len(row.support)], torch.tensor(row.support).float())
+        support = F.binary_cross_entropy_with_logits(
+            output.support[i, : len(row.support)], torch.tensor(row.support).float()
+        )
         expected = 5 * support - output.answer_type[i].log_softmax(0)[row.answer[0]]
         if row is span:
-            expected -= output.start[i].log_softmax(0)[row.answer[1]] + output.end[i].log_softmax(0)[row.answer[2]]
+            expected -= (
+                output.start[i].log_softmax(0)[row.answer[1]] + output.end[i].log_softmax(0)[row.answer[2]]
+            )
         torch.testing.assert_close(reader.loss(output, batch)[i], expected)
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "electra", "albert", "deberta-v2", "modernbert"])
+@pytest.mark.parametrize(
+    "family", ["bert", "roberta", "distilbert", "electra", "albert", "deberta-v2", "modernbert"]
+)
 @pytest.mark.parametrize("head", ["AutoModel", "AutoModelForQuestionAnswering"])
 def test_any_hugging_face_encoder(tmp_path, family, head):
     shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
@@ -112,7 +126,9 @@ def test_any_hugging_face_encoder(tmp_path, family, head):
     saved.save_pretrained(tmp_path)
     recipe = load_recipe("tiny", [f"reader.encoder={tmp_path}"])
     reader = AMGNReader(recipe.reader, recipe.graph, load_architecture(recipe.reader), pretrained=True)
-    assert torch.equal(reader.encoder.get_input_embeddings().weight, saved.get_input_embeddings().weight.float())
+    assert torch.equal(
+        reader.encoder.get_input_embeddings().weight, saved.get_input_embeddings().weight.float()
+    )
     if hasattr(saved, "qa_outputs"):
         assert torch.equal(reader.encoder_heads.span.weight, saved.qa_outputs.weight.float())
     assert_batch_equals_single(reader)

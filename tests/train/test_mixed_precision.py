@@ -24,7 +24,9 @@ def losses(precision, backend):
         if isinstance(module, GroupUpdate):
             module.backend = backend
     batch = collate(synthetic.features(4, 48), recipe.graph, DEVICE)
-    trainer = Trainer(Stage("reader", reader, recipe.reader_training, np.zeros(4), lambda _: batch), recipe, Ranks(DEVICE))
+    trainer = Trainer(
+        Stage("reader", reader, recipe.reader_training, np.zeros(4), lambda _: batch), recipe, Ranks(DEVICE)
+    )
     return [trainer.step(step, range(4), rate=0.5) for step in range(12)]
 
 

@@ -14,7 +14,9 @@ def prepared(tmp_path):
     def prepared(*settings, records=None, cache="cache", paragraphs=3):
         (tmp_path / "data.json").write_text(json.dumps(records or samples.records()))
         questions = Questions(str(tmp_path / "data.json"), None, unique_ids=False)
-        preparation = Preparation(questions, load_recipe("tiny", [f"cache_dir={tmp_path / cache}", *settings]))
+        preparation = Preparation(
+            questions, load_recipe("tiny", [f"cache_dir={tmp_path / cache}", *settings])
+        )
         chosen = [(example.gold() + example.distractors())[:paragraphs] for example in questions]
         return preparation.features(samples.tokenizer().backend_tokenizer, chosen)
 

@@ -27,16 +27,26 @@ ALONE = Ranks(samples.CPU)
 
 def launch(*command):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "PATH": path}
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "DS_ACCELERATOR": "cpu",
+        "OMP_NUM_THREADS": "1",
+        "PATH": path,
+    }
     environment |= {"CUDA_VISIBLE_DEVICES": ""} if torch.cuda.is_available() else {}
     command = [sys.executable, "-m", *map(str, command)]
-    return subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=900)
+    return subprocess.run(
+        command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=900
+    )
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("zero")
-    own = {"train_batch_size": "auto", "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
+    own = {
+        "train_batch_size": "auto",
+        "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
+    }
     (folder / "deepspeed.json").write_text(json.dumps(own))
     jobs.train(jobs.ADAM, ALONE, save=folder / "halfway-alone")
     done = launch("tests.train.zero_jobs", folder)
@@ -53,7 +63,10 @@ def test_two_ranks_match_one_process(folder, name):
         return
     torch.testing.assert_close(found.pop("losses"), expected.pop("losses"), rtol=0.01, atol=0)
     initial = jobs.train(jobs.PLAIN, ALONE, batches=[])
-    moved, error = (torch.cat([(other[key] - expected[key]).flatten() for key in found]).norm() for other in (initial, found))
+    moved, error = (
+        torch.cat([(other[key] - expected[key]).flatten() for key in found]).norm()
+        for other in (initial, found)
+    )
     assert error < (0.1 if name.startswith("bf16") else 0.03) * moved
 
 
@@ -63,7 +76,9 @@ def weights(result):
 
 @pytest.mark.parametrize(("stage", "precision"), jobs.RESUMED)
 def test_resuming_gives_the_same_bits(folder, stage, precision):
-    whole, resumed = (load_file(folder / f"{kind}-{precision}-{stage}.safetensors") for kind in ("whole", "resumed"))
+    whole, resumed = (
+        load_file(folder / f"{kind}-{precision}-{stage}.safetensors") for kind in ("whole", "resumed")
+    )
     assert len(resumed["losses"]) == 2
     torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=0)
 
@@ -78,8 +93,12 @@ def test_resuming_on_another_number_of_ranks(folder):
 def test_ten_sigkills_change_nothing(folder):
     kills = json.loads((folder / "kills.json").read_text())
     assert len(kills) == 10 and sum(kill["mid_save"] for kill in kills) >= 3
-    assert {kill["stage"] for kill in kills} == {"selector", "reader"} and max(kill["kept"] for kill in kills) <= 6
-    killed, uninterrupted = (load_file(folder / run / "model.safetensors") for run in ("killed", "uninterrupted"))
+    assert {kill["stage"] for kill in kills} == {"selector", "reader"} and max(
+        kill["kept"] for kill in kills
+    ) <= 6
+    killed, uninterrupted = (
+        load_file(folder / run / "model.safetensors") for run in ("killed", "uninterrupted")
+    )
     torch.testing.assert_close(killed, uninterrupted, rtol=0, atol=0)
     assert not [*(folder / "killed").rglob("*.partial"), *(folder / "killed").rglob("step-*")]
 
@@ -99,10 +118,14 @@ def test_the_deepspeed_launcher_trains_and_scores_each_dev_question_once(folder)
     from amgn import Pipeline
 
     out = folder / "launched"
-    done = launcher("deepspeed", "--dev", samples.DEV, "--out", out, "--set", "zero_stage=3", "--set", "precision=bf16")
+    done = launcher(
+        "deepspeed", "--dev", samples.DEV, "--out", out, "--set", "zero_stage=3", "--set", "precision=bf16"
+    )
     assert done.returncode == 0, done.stderr[-6000:]
     assert json.loads((out / "dev_scores.json").read_text())["questions"] == 5
-    answers = {p.id: p.answer for p in Pipeline.from_pretrained(out, "cpu").predict(samples.examples(samples.DEV))}
+    answers = {
+        p.id: p.answer for p in Pipeline.from_pretrained(out, "cpu").predict(samples.examples(samples.DEV))
+    }
     assert json.loads((out / "dev_predictions.json").read_text())["answer"] == answers
 
 

@@ -33,7 +33,11 @@ PLAIN = [
 # The second rank gets only yes/no questions, then none at all.
 BATCHES = [[0, 1, 3, 2, 6], [4, 5, 7, 10, 12], [8], [9, 11, 0]]
 CONFIGURATIONS = {
-    **{f"{p}-{stage}": [f"precision={p}", f"zero_stage={stage}"] for p in ("fp32", "bf16", "fp16") for stage in (1, 2, 3)},
+    **{
+        f"{p}-{stage}": [f"precision={p}", f"zero_stage={stage}"]
+        for p in ("fp32", "bf16", "fp16")
+        for stage in (1, 2, 3)
+    },
     **{f"accumulated-{stage}": [f"zero_stage={stage}", "micro_batch_size=1"] for stage in (1, 2, 3)},
     **{f"offloaded-{stage}": [f"zero_stage={stage}", "offload_optimizer=true"] for stage in (2, 3)},
     **{f"clipped-{stage}": [f"zero_stage={stage}", "max_grad_norm=0.5"] for stage in (1, 3)},
@@ -135,8 +139,16 @@ def kill_ten_times(out):
             os.kill(process.pid, signal.SIGKILL)
         for process in processes:
             process.join()
-        newest = max(present("step-*"), key=lambda path: (path.parent.name == "reader", path.name), default=out)
-        kills.append({"mid_save": bool(present(".step-*.partial")), "stage": newest.parent.name, "kept": len(present("step-*"))})
+        newest = max(
+            present("step-*"), key=lambda path: (path.parent.name == "reader", path.name), default=out
+        )
+        kills.append(
+            {
+                "mid_save": bool(present(".step-*.partial")),
+                "stage": newest.parent.name,
+                "kept": len(present("step-*")),
+            }
+        )
     return kills
 
 

@@ -15,10 +15,14 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 def main(
     recipe: Annotated[str, typer.Option(help="tiny, small, paper, paper-plus, or a TOML file.")],
     out: Annotated[Path, typer.Option(help="The run's folder; pass it to --model afterwards.")],
-    train: Annotated[str, typer.Option(help="A data file, or a hub data set as OWNER/NAME:CONFIG:SPLIT.")] = "",
+    train: Annotated[
+        str, typer.Option(help="A data file, or a hub data set as OWNER/NAME:CONFIG:SPLIT.")
+    ] = "",
     dev: Annotated[str, typer.Option(help="Scored once training has finished; never trained on.")] = "",
     limit: Annotated[int | None, typer.Option(min=1, help="Only the first N questions of each.")] = None,
-    settings: Annotated[list[str] | None, typer.Option("--set", help="KEY=VALUE, such as reader.hops=1.")] = None,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", help="KEY=VALUE, such as reader.hops=1.")
+    ] = None,
     local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0,  # The deepspeed launcher's.
 ) -> None:
     """Train the paragraph selector, then the reader. The same command resumes a stopped run."""

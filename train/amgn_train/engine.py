@@ -40,7 +40,10 @@ class LocalEngine:
     def __init__(self, model: nn.Module, optimizer: Any, recipe: Recipe, device: torch.device) -> None:
         self._model, self._optimizer, self._recipe, self._device = model, optimizer, recipe, device
         self._scaler = torch.amp.GradScaler(
-            device.type, INITIAL_LOSS_SCALE, growth_interval=LOSS_SCALE_WINDOW, enabled=recipe.precision == "fp16"
+            device.type,
+            INITIAL_LOSS_SCALE,
+            growth_interval=LOSS_SCALE_WINDOW,
+            enabled=recipe.precision == "fp16",
         )
 
     def forward(self, batch: Any) -> Any:

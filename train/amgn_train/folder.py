@@ -49,9 +49,13 @@ class RunFolder:
                 raise UserError(f"{self.path / _RUN} is not the record of a run: {error}") from None
             # Settings that the folder does not know were added since it was written.
             ours = _flat(self.identity)
-            differences = [f"{k} is {v!r} there and {ours.get(k)!r} here" for k, v in theirs.items() if ours.get(k) != v]
+            differences = [
+                f"{k} is {v!r} there and {ours.get(k)!r} here" for k, v in theirs.items() if ours.get(k) != v
+            ]
             if differences or not theirs:
-                raise UserError(f"{self.path} holds a different run ({'; '.join(differences)}). Choose another --out.")
+                raise UserError(
+                    f"{self.path} holds a different run ({'; '.join(differences)}). Choose another --out."
+                )
         elif self.path.exists() and any(p.name != _LOCK and p.suffix != PARTIAL for p in self.path.iterdir()):
             raise UserError(f"{self.path} is not empty and holds no run. Choose another --out.")
 

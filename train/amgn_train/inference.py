@@ -29,11 +29,15 @@ def choose_paragraphs(
             for chunk in questions.chunks(ranks.index, ranks.count):
                 examples = [example for _, example in chunk]
                 candidates = [e.distractors() if len(e.gold()) < top_k else [] for e in examples]
-                for (position, example), best in zip(chunk, selector.rank(encode, examples, candidates), strict=True):
+                for (position, example), best in zip(
+                    chunk, selector.rank(encode, examples, candidates), strict=True
+                ):
                     mine[position] = example.gold() + best[: top_k - len(example.gold())]
                 bar.update(len(chunk))
     chosen = {position: row for share in ranks.gather(mine) for position, row in share.items()}
-    table = preparation.cache.table(key, _CHOSEN, lambda: [[{"paragraphs": chosen[i]} for i in sorted(chosen)]])
+    table = preparation.cache.table(
+        key, _CHOSEN, lambda: [[{"paragraphs": chosen[i]} for i in sorted(chosen)]]
+    )
     return table["paragraphs"].to_pylist()
 
 

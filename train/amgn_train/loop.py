@@ -60,7 +60,9 @@ class Trainer:
         """Update the weights from one global batch, and return its mean loss."""
         stage, ranks, engine = self._stage, self._ranks, self.state.engine
         # Seeding each step leaves no random state to save.
-        torch.manual_seed(int(np.random.SeedSequence([self._recipe.seed, number, ranks.index]).generate_state(1)[0]))
+        torch.manual_seed(
+            int(np.random.SeedSequence([self._recipe.seed, number, ranks.index]).generate_state(1)[0])
+        )
         for group in self.state.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * rate
         total = torch.zeros((), device=ranks.device)
@@ -78,7 +80,9 @@ class Trainer:
         return mean
 
 
-def fit(stage: Stage, recipe: Recipe, ranks: Ranks, checkpoints: Checkpoints, logs: Path) -> dict[str, Tensor]:
+def fit(
+    stage: Stage, recipe: Recipe, ranks: Ranks, checkpoints: Checkpoints, logs: Path
+) -> dict[str, Tensor]:
     """Train from the newest checkpoint, if any. Returns the final weights, whole on the first rank."""
     schedule = stage.schedule
     batches = [

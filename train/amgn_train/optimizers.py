@@ -62,7 +62,10 @@ def build_optimizer(model: Trainable, recipe: Recipe, schedule: Schedule, device
         decay = recipe.weight_decay if parameter.ndim > 1 else 0.0
         groups.setdefault((head_rate or schedule.learning_rate, decay), []).append(parameter)
     return optimizer_class(recipe, device)(
-        [{"params": group, "lr": lr, "peak_lr": lr, "weight_decay": decay} for (lr, decay), group in groups.items()]
+        [
+            {"params": group, "lr": lr, "peak_lr": lr, "weight_decay": decay}
+            for (lr, decay), group in groups.items()
+        ]
     )
 
 

@@ -35,7 +35,9 @@ _MAX_DEFAULT_WORKERS = 16
 def _content(example: Example) -> bytes:
     """What training reads of a question. Saved runs hold a digest of this, so its form must not change."""
     labels = example.labels and [example.labels.answer, example.labels.facts]
-    return json.dumps([example.question, [[p.title, p.sentences] for p in example.paragraphs], labels]).encode()
+    return json.dumps(
+        [example.question, [[p.title, p.sentences] for p in example.paragraphs], labels]
+    ).encode()
 
 
 class Questions:
@@ -141,7 +143,9 @@ class Preparation:
         key = self.key("features", tokenizer.to_str(), recipe.reader.max_length, graph, recipe.seed, chosen)
         return self._prepare(key, Features, convert)
 
-    def _prepare(self, key: str, row_type: type[T], convert: Callable[[int, Example], list[T]]) -> Prepared[T]:
+    def _prepare(
+        self, key: str, row_type: type[T], convert: Callable[[int, Example], list[T]]
+    ) -> Prepared[T]:
         workers = self._recipe.workers or min(os.cpu_count() or 1, _MAX_DEFAULT_WORKERS)
         workers = min(workers, -(-len(self.questions) // _CHUNK))
 

@@ -68,9 +68,7 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read(name: str, *, packaged_only: bool = False) -> dict[str, Any]:
-    packaged = {
-        file.name.removesuffix(".toml"): file for file in (files("amgn_train") / "recipes").iterdir()
-    }
+    packaged = {file.name.removesuffix(".toml"): file for file in (files("amgn_train") / "recipes").iterdir()}
     if name not in packaged and (packaged_only or not Path(name).is_file()):
         raise UserError(f"no recipe {name!r}: choose {', '.join(sorted(packaged))} or a TOML file")
     try:

@@ -14,7 +14,9 @@ T = TypeVar("T")
 def schema_of(row_type: Any) -> pyarrow.Schema:
     """For a dataclass of integers and lists of them."""
     integer = pyarrow.int32()
-    return pyarrow.schema((f.name, integer if f.type is int else pyarrow.list_(integer)) for f in fields(row_type))
+    return pyarrow.schema(
+        (f.name, integer if f.type is int else pyarrow.list_(integer)) for f in fields(row_type)
+    )
 
 
 class Prepared(Generic[T]):

@@ -89,7 +89,10 @@ def _fetch_encoders(recipe: Recipe, questions: Questions, out: Path) -> dict[str
             found[name] = checkpoint.load_architecture(source), encoder.load_tokenizer(source)
         elif config.encoder == SCRATCH:
             texts = (t for e in questions for t in (e.question, *(p.layout()[0] for p in e.paragraphs)))
-            architecture, tokenizer = found[name] = encoder.load_architecture(config), encoder.scratch_tokenizer(texts)
+            architecture, tokenizer = found[name] = (
+                encoder.load_architecture(config),
+                encoder.scratch_tokenizer(texts),
+            )
             architecture.vocab_size = len(tokenizer)
         else:
             found[name] = encoder.load_architecture(config), encoder.load_tokenizer(config.encoder)
@@ -132,7 +135,9 @@ class _Training:
 
     def _train_selector(self) -> dict[str, torch.Tensor]:
         if self.recipe.selector_from:
-            return self._selector(self.recipe.selector_from / checkpoint.WEIGHTS).state_dict(prefix="selector.")
+            return self._selector(self.recipe.selector_from / checkpoint.WEIGHTS).state_dict(
+                prefix="selector."
+            )
         pairs = self.preparation.pairs(self.tokenizers["selector"])
         return self._fit(
             Stage(

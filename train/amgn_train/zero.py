@@ -37,11 +37,16 @@ def _users_config(recipe: Recipe) -> dict[str, Any]:
     except (ValueError, AttributeError) as error:
         raise UserError(f"{path} is not a DeepSpeed JSON object: {error}") from None
     if clashes := [key for key in (*_OWNED, *_BATCH) if key in config]:
-        raise UserError(f"{path} sets {', '.join(clashes)}, which the recipe decides. Remove them, and use --set.")
+        raise UserError(
+            f"{path} sets {', '.join(clashes)}, which the recipe decides. Remove them, and use --set."
+        )
     for precision in ("fp16", "bf16"):
         if config.get(precision, {}).get("enabled") not in (None, precision == recipe.precision):
             raise UserError(f"{path} disagrees with precision={recipe.precision} about {precision}")
-    if recipe.zero_stage and config.get("zero_optimization", {}).get("stage") not in (None, recipe.zero_stage):
+    if recipe.zero_stage and config.get("zero_optimization", {}).get("stage") not in (
+        None,
+        recipe.zero_stage,
+    ):
         raise UserError(f"{path} disagrees with zero_stage={recipe.zero_stage}")
     return config
 
@@ -121,7 +126,9 @@ class ZeroEngine:
         if self._engine.zero_optimization_stage() == 3:
             # Its own whole-tensor setter fails where the ranks do not divide a tensor evenly.
             size = -(-value.numel() // self._ranks.count)
-            value = F.pad(value.flatten(), (0, size * self._ranks.count - value.numel())).split(size)[self._ranks.index]
+            value = F.pad(value.flatten(), (0, size * self._ranks.count - value.numel())).split(size)[
+                self._ranks.index
+            ]
             utils.safe_set_local_optimizer_state(parameter, value, moment)
         else:
             utils.safe_set_full_optimizer_state(parameter, value, moment)
@@ -136,7 +143,11 @@ class ZeroEngine:
 
     def load_scaler_state(self, state: dict[str, float]) -> None:
         scaler = self._engine.optimizer.loss_scaler
-        scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = state["scale"], int(state["clean_steps"]), -1
+        scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = (
+            state["scale"],
+            int(state["clean_steps"]),
+            -1,
+        )
 
     def close(self) -> None:
         self._engine.destroy()

@@ -19,7 +19,9 @@ class Hop(nn.Module):
         self.simultaneous = config.simultaneous
         self.gate = nn.Linear(2 * dim, dim, bias=False)
         updates = {
-            group: GroupUpdate(dim, group_relations(group, plus=graph.plus), project=config.projection != "none")
+            group: GroupUpdate(
+                dim, group_relations(group, plus=graph.plus), project=config.projection != "none"
+            )
             for group in config.update_order
         }
         if config.projection == "global":
@@ -41,7 +43,9 @@ class Reasoning(nn.Module):
         super().__init__()
         self.hops = nn.ModuleList(Hop(config, graph) for _ in range(config.hops))
         dim = config.node_dim
-        self.normalize = nn.LayerNorm(dim, elementwise_affine=False) if config.normalize_nodes else nn.Identity()
+        self.normalize = (
+            nn.LayerNorm(dim, elementwise_affine=False) if config.normalize_nodes else nn.Identity()
+        )
         # The last hop's question would feed nothing.
         self.gru = nn.GRUCell(dim, dim) if config.reformulate != "none" and config.hops > 1 else None
         self.clues = {

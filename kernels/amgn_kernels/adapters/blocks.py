@@ -49,7 +49,9 @@ def split_into_blocks(sender: Tensor, receiver: Tensor, relation: Tensor, nodes:
     block = torch.repeat_interleave(first.diff(), output_size=nodes)
     local = node - first[block]
     ends_of = [local.index_select(0, end) for end in (receiver, sender)]
-    edges = scatter_edges(block.index_select(0, receiver), ends_of[0], ends_of[1], relation, len(starts) - 1, size)
+    edges = scatter_edges(
+        block.index_select(0, receiver), ends_of[0], ends_of[1], relation, len(starts) - 1, size
+    )
     if edges is None:
         raise NotCovered("an edge occurs twice")
     return Blocks(edges, block * size + local)

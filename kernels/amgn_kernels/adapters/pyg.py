@@ -71,10 +71,19 @@ def _check(layer: Any, backend: str, x: Any, edge_index: Any, **extras: Any) -> 
         raise NotCovered(f"no fused backend runs {x.dtype} on {x.device}")
     if layer.explain or any(getattr(layer, hooks) for hooks in _HOOKS):
         raise NotCovered("the layer is being explained, or has message hooks")
-    if not isinstance(edge_index, Tensor) or edge_index.layout != torch.strided or edge_index.is_floating_point():
+    if (
+        not isinstance(edge_index, Tensor)
+        or edge_index.layout != torch.strided
+        or edge_index.is_floating_point()
+    ):
         raise NotCovered("edge_index is not a list of edges")
     edge_index = edge_index.as_tensor() if hasattr(edge_index, "as_tensor") else edge_index
-    if edge_index.ndim != 2 or len(edge_index) != 2 or not edge_index.numel() or not _within(edge_index, len(x)):
+    if (
+        edge_index.ndim != 2
+        or len(edge_index) != 2
+        or not edge_index.numel()
+        or not _within(edge_index, len(x))
+    ):
         raise NotCovered("edge_index is empty or invalid")
     sender, receiver = edge_index.long()
     return sender, receiver
@@ -143,13 +152,19 @@ def _rgat(
 ) -> Tensor:
     extras = {"edge_attr": edge_attr, "size": size, "return_attention_weights": return_attention_weights}
     sender, receiver = _check(layer, backend, x, edge_index, **extras)
-    typed = isinstance(edge_type, Tensor) and edge_type.shape == sender.shape and not edge_type.is_floating_point()
+    typed = (
+        isinstance(edge_type, Tensor)
+        and edge_type.shape == sender.shape
+        and not edge_type.is_floating_point()
+    )
     if not typed or not _within(edge_type, layer.num_relations):
         raise NotCovered("edge_type is missing or invalid")
     blocks = split_into_blocks(sender, receiver, edge_type, len(x))
 
     weight = relation_weights(layer)
-    values = (x @ weight.transpose(0, 1).flatten(1)).view(len(x), len(weight), layer.heads, layer.out_channels)
+    values = (x @ weight.transpose(0, 1).flatten(1)).view(
+        len(x), len(weight), layer.heads, layer.out_channels
+    )
     score_weight = torch.einsum("rio,soh->isrh", weight, torch.stack([layer.q, layer.k]))
     scores = (x @ score_weight.flatten(1)).unflatten(1, score_weight.shape[1:])
     return layer.update(_attend(layer, backend, blocks, scores, values))

@@ -35,7 +35,9 @@ def refusal(layer: Any) -> str | None:
     try:
         if len(layer.W_type) > MAX_RELATIONS:
             return f"it has {len(layer.W_type)} edge types, and the fused op takes {MAX_RELATIONS}"
-        return None if _agrees_on_a_probe(layer) else "it computes something other than DFGN's and HGN's layer"
+        return (
+            None if _agrees_on_a_probe(layer) else "it computes something other than DFGN's and HGN's layer"
+        )
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
         return f"it could not be checked against DFGN's and HGN's layer ({error})"
 
@@ -90,7 +92,9 @@ def forward(layer: Any, backend: str, /, *args: Any, **kwargs: Any) -> Tensor | 
         scores = torch.cat([half @ state.mT for half, state in zip(halves, states, strict=True)], 1)
         values = states[-1]
     else:  # The score vectors can pass through the projections, which leaves only one to apply to the nodes.
-        folded = torch.cat([F.linear(half, weight) for half, weight in zip(halves, layer.W_type, strict=True)], 1)
+        folded = torch.cat(
+            [F.linear(half, weight) for half, weight in zip(halves, layer.W_type, strict=True)], 1
+        )
         scores, values = folded @ x.mT, x @ layer.W_type[-1]
     if mask is not None:
         values = values * mask
@@ -99,4 +103,6 @@ def forward(layer: Any, backend: str, /, *args: Any, **kwargs: Any) -> Tensor | 
     edges = pack_edge_types(types.mT)
     out = relation_attention(receiver, sender, values[:, None], edges, normalize="sender", backend=backend)
     isolated = (types.amax(2) == 0).to(values.dtype)
-    return (out[:, 0] + (isolated / x.shape[1])[:, None] @ values).to(torch.promote_types(x.dtype, values.dtype))
+    return (out[:, 0] + (isolated / x.shape[1])[:, None] @ values).to(
+        torch.promote_types(x.dtype, values.dtype)
+    )

@@ -61,7 +61,9 @@ def _choose(name: str, device: torch.device, dtype: torch.dtype, too_large: bool
             return candidate
         reasons.append(f"{candidate}: {reason}")
     if reasons:
-        warnings.warn(f"amgn_kernels is using its slow reference on {device} ({'; '.join(reasons)})", stacklevel=2)
+        warnings.warn(
+            f"amgn_kernels is using its slow reference on {device} ({'; '.join(reasons)})", stacklevel=2
+        )
     return "reference"
 
 

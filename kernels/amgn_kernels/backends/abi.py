@@ -22,7 +22,9 @@ def _fields(*groups: tuple[str, Any]) -> list[tuple[str, Any]]:
 
 class Problem(Structure):
     _fields_ = _fields(
-        ("edges", c_void_p), ("graphs nodes dim relations packed_relations dtype", c_int32), ("slope", c_float)
+        ("edges", c_void_p),
+        ("graphs nodes dim relations packed_relations dtype", c_int32),
+        ("slope", c_float),
     )
 
 
@@ -77,13 +79,21 @@ class NativeAttention:
         self._call, self._statistics = call, statistics
 
     def forward(
-        self, receiver: Tensor, sender: Tensor, values: Tensor, edges: Tensor, seed: Tensor | None, options: Options
+        self,
+        receiver: Tensor,
+        sender: Tensor,
+        values: Tensor,
+        edges: Tensor,
+        seed: Tensor | None,
+        options: Options,
     ) -> Tensor:
         out = new_attention_output(values)
         self._run("amgn_attention_forward", receiver, sender, values, edges, seed, options, out=_rows(out))
         return out
 
-    def backward(self, grad: Tensor, receiver: Tensor, sender: Tensor, values: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    def backward(
+        self, grad: Tensor, receiver: Tensor, sender: Tensor, values: Tensor, *rest: Any
+    ) -> tuple[Tensor, ...]:
         grad = unit_stride(grad)
         grads = new_attention_grads(receiver, values)
         self._run(

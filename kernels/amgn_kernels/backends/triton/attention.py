@@ -23,7 +23,13 @@ class _Pass:
     """One forward or backward pass. It starts by finding each softmax's shift and normalising factor."""
 
     def __init__(
-        self, receiver: Tensor, sender: Tensor, values: Tensor, edges: Tensor, seed: Tensor | None, options: Options
+        self,
+        receiver: Tensor,
+        sender: Tensor,
+        values: Tensor,
+        edges: Tensor,
+        seed: Tensor | None,
+        options: Options,
     ) -> None:
         graphs, heads, relations, count = receiver.shape
         self._scores = receiver.contiguous(), sender.contiguous()
@@ -32,7 +38,15 @@ class _Pass:
         self._programs = graphs * heads * -(-count // self._tile.rows)
         self._depth = min(self._tile.depth, columns_for(values.shape[-1]))
         statistics = receiver.new_empty(graphs, heads, 3, count)
-        self._common = edges.contiguous(), statistics, count, heads, relations, options.packed_relations, options.slope
+        self._common = (
+            edges.contiguous(),
+            statistics,
+            count,
+            heads,
+            relations,
+            options.packed_relations,
+            options.slope,
+        )
         self._dropout = seed, options.drop_threshold, options.keep_scale
         self._shape = {"COLUMNS": columns_for(count), "ROWS": self._tile.rows}
         self._launch(kernels.softmax_statistics, 1, options.by_sender)
@@ -40,7 +54,9 @@ class _Pass:
     def _launch(self, kernel: Any, chunks: int, sends: bool, *args: Any, **constants: Any) -> None:
         scores = self._scores[::-1] if sends else self._scores
         grid = self._programs, chunks
-        launch(kernel, grid, self._tile, *scores, *self._common, *args, SENDS=sends, **self._shape, **constants)
+        launch(
+            kernel, grid, self._tile, *scores, *self._common, *args, SENDS=sends, **self._shape, **constants
+        )
 
     def _run(self, kernel: Any, chunks: int, sends: bool, *args: Any) -> None:
         self._launch(
@@ -72,7 +88,13 @@ def attention_forward(receiver: Tensor, sender: Tensor, values: Tensor, *rest: A
 
 
 def attention_backward(
-    grad: Tensor, receiver: Tensor, sender: Tensor, values: Tensor, edges: Tensor, seed: Tensor | None, options: Options
+    grad: Tensor,
+    receiver: Tensor,
+    sender: Tensor,
+    values: Tensor,
+    edges: Tensor,
+    seed: Tensor | None,
+    options: Options,
 ) -> tuple[Tensor, ...]:
     grads = new_attention_grads(receiver, values)
     grad = unit_stride(grad)

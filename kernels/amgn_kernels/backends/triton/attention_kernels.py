@@ -24,7 +24,12 @@ _RUN_TIME = ["N", "H", "R", "relations", "threshold"]
 
 @triton.jit
 def _open(
-    edges: tl.tensor, N: tl.tensor, H: tl.tensor, SENDS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    edges: tl.tensor,
+    N: tl.tensor,
+    H: tl.tensor,
+    SENDS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> tuple:
     """This program's head (counted over all graphs), rows, columns and cells."""
     tiles = tl.cdiv(N, ROWS)
@@ -51,7 +56,9 @@ def _scores(
 
 
 @triton.jit
-def _statistic(statistics: tl.tensor, which: tl.constexpr, tile: tl.tuple, N: tl.tensor, OWNER: tl.constexpr) -> tl.tensor:
+def _statistic(
+    statistics: tl.tensor, which: tl.constexpr, tile: tl.tuple, N: tl.tensor, OWNER: tl.constexpr
+) -> tl.tensor:
     plane, rows, columns, _ = tile
     owners = rows[:, None] if OWNER else columns[None, :]
     return tl.load(statistics + (plane * 3 + which) * N + owners, owners < N, other=0.0)
@@ -59,7 +66,12 @@ def _statistic(statistics: tl.tensor, which: tl.constexpr, tile: tl.tuple, N: tl
 
 @triton.jit
 def _drop(
-    weights: tl.tensor, seed: tl.tensor, tile: tl.tuple, r: tl.tensor, threshold: tl.tensor, SENDS: tl.constexpr
+    weights: tl.tensor,
+    seed: tl.tensor,
+    tile: tl.tuple,
+    r: tl.tensor,
+    threshold: tl.tensor,
+    SENDS: tl.constexpr,
 ) -> tl.tensor:
     if seed is not None:
         plane, rows, columns, _ = tile
@@ -138,16 +150,22 @@ def weighted_sum(
         scores = _scores(own_score, other_score, tile, N, R, relations, r, slope)[0]
         weights = _drop(tl.exp(scores - shift) * scale, seed, tile, r, threshold, SENDS)
         if PER_RELATION:
-            part = load_rows(_head(source, source_strides, plane, H, r), columns, linked, source_strides[3], d, D)
+            part = load_rows(
+                _head(source, source_strides, plane, H, r), columns, linked, source_strides[3], d, D
+            )
             product = tl.dot(weights.to(part.dtype), part, input_precision=PRECISION) * keep_scale
             if SENDS:
-                store_rows(_head(out, out_strides, plane, H, r), rows, rows < N, out_strides[3], d, D, product)
+                store_rows(
+                    _head(out, out_strides, plane, H, r), rows, rows < N, out_strides[3], d, D, product
+                )
             else:
                 total += product
         else:
             summed += weights
     if not PER_RELATION:
-        shared = load_rows(_head(source, source_strides, plane, H, 0), columns, linked, source_strides[3], d, D)
+        shared = load_rows(
+            _head(source, source_strides, plane, H, 0), columns, linked, source_strides[3], d, D
+        )
         total = tl.dot(summed.to(shared.dtype), shared, input_precision=PRECISION) * keep_scale
     if not (PER_RELATION and SENDS):
         store_rows(_head(out, out_strides, plane, H, 0), rows, rows < N, out_strides[3], d, D, total)

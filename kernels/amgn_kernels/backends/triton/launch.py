@@ -33,7 +33,9 @@ def launch(kernel: Any, grid: tuple[int, ...], tile: Tile, *args: Any, **constan
         return kernel[grid](*args, **constants, num_warps=tile.warps, num_stages=tile.stages)
 
 
-def launch_aligned(kernel: Any, programs: int, tile: Tile, args: tuple[Any, ...], constants: tuple[Any, ...]) -> None:
+def launch_aligned(
+    kernel: Any, programs: int, tile: Tile, args: tuple[Any, ...], constants: tuple[Any, ...]
+) -> None:
     """For kernels whose tensors are all `aligned` and whose integers are not specialised.
 
     The key below then decides the binary, which skips Triton's own look at every argument.

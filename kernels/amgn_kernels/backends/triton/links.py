@@ -8,20 +8,30 @@ import triton.language as tl
 
 
 @triton.jit
-def load_cells(edges: tl.tensor, rows: tl.tensor, columns: tl.tensor, N: tl.tensor, SENDS: tl.constexpr) -> tl.tensor:
+def load_cells(
+    edges: tl.tensor, rows: tl.tensor, columns: tl.tensor, N: tl.tensor, SENDS: tl.constexpr
+) -> tl.tensor:
     """One graph's bitmask, with the tile's own nodes as rows: senders if SENDS, else receivers."""
     offsets = columns[None, :] * N + rows[:, None] if SENDS else rows[:, None] * N + columns[None, :]
     return tl.load(edges + offsets, (rows < N)[:, None] & (columns < N)[None, :], other=0)
 
 
 @triton.jit
-def load_rows(start: tl.tensor, rows: tl.tensor, keep: tl.tensor, stride: tl.tensor, d: tl.tensor, D: tl.tensor) -> tl.tensor:
+def load_rows(
+    start: tl.tensor, rows: tl.tensor, keep: tl.tensor, stride: tl.tensor, d: tl.tensor, D: tl.tensor
+) -> tl.tensor:
     return tl.load(start + rows[:, None] * stride + d[None, :], keep[:, None] & (d < D)[None, :], other=0.0)
 
 
 @triton.jit
 def store_rows(
-    start: tl.tensor, rows: tl.tensor, keep: tl.tensor, stride: tl.tensor, d: tl.tensor, D: tl.tensor, tile: tl.tensor
+    start: tl.tensor,
+    rows: tl.tensor,
+    keep: tl.tensor,
+    stride: tl.tensor,
+    d: tl.tensor,
+    D: tl.tensor,
+    tile: tl.tensor,
 ) -> None:
     value = tile.to(start.dtype.element_ty)
     tl.store(start + rows[:, None] * stride + d[None, :], value, keep[:, None] & (d < D)[None, :])
@@ -70,7 +80,12 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def kept(
-    seed: tl.tensor, plane: tl.tensor, r: tl.tensor, receiver: tl.tensor, sender: tl.tensor, threshold: tl.tensor
+    seed: tl.tensor,
+    plane: tl.tensor,
+    r: tl.tensor,
+    receiver: tl.tensor,
+    sender: tl.tensor,
+    threshold: tl.tensor,
 ) -> tl.tensor:
     """Matches reference.dropout_mask bit for bit."""
     stream = _mix(_mix(plane.to(tl.uint32)) + tl.load(seed).to(tl.uint32))

@@ -39,7 +39,16 @@ def update_forward(
         kernels.update_forward,
         graphs * -(-count // tile.rows),
         tile,
-        (aligned(nodes), aligned(edges), aligned(score), aligned(proj), out, fired, heard, *_scalars(count, options)),
+        (
+            aligned(nodes),
+            aligned(edges),
+            aligned(score),
+            aligned(proj),
+            out,
+            fired,
+            heard,
+            *_scalars(count, options),
+        ),
         (training, resident, *_constants(count, dim, nodes.dtype, tile)),
     )
     return out, fired
@@ -61,7 +70,11 @@ def update_backward(
     )
     args = (grad, fired, nodes, edges, score, proj, *passed, *scalars)
     launch_aligned(
-        kernels.update_backward_receivers, graphs * tiles, tile, args, _constants(count, dim, nodes.dtype, tile)
+        kernels.update_backward_receivers,
+        graphs * tiles,
+        tile,
+        args,
+        _constants(count, dim, nodes.dtype, tile),
     )
 
     tile = tile_for("update_backward_senders", nodes.element_size(), graphs, count)

@@ -102,7 +102,12 @@ def update_forward(
     N = N // ALIGN * ALIGN
     graph, tile = _place(N, ROWS)
     rows, columns = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
-    nodes, out, fired, heard = nodes + graph * N * D, out + graph * N * D, fired + graph * N * D, heard + graph * N * WIDTH
+    nodes, out, fired, heard = (
+        nodes + graph * N * D,
+        out + graph * N * D,
+        fired + graph * N * D,
+        heard + graph * N * WIDTH,
+    )
     cells = load_cells(edges + graph * N * N, rows, columns, N, False) & group.to(tl.uint8)
     active = tl.max(cells, 1) != 0
 
@@ -205,7 +210,9 @@ def update_backward_receivers(
 
     for k in range(0, D, DEPTH):
         d = k + tl.arange(0, DEPTH)
-        passed = tl.where(load_rows(fired, rows, active, D, d, D) != 0, load_rows(grad, rows, active, D, d, D), 0.0)
+        passed = tl.where(
+            load_rows(fired, rows, active, D, d, D) != 0, load_rows(grad, rows, active, D, d, D), 0.0
+        )
         store_rows(grad_projected, rows, active, WIDTH, d, WIDTH, passed)
     senders = tl.max(cells, 0) != 0
     needed = senders | ((columns // ROWS == tile) & (columns < N))
@@ -280,7 +287,9 @@ def update_backward_senders(
     exists = (rows < N)[:, None] & (halves < 2 * R)[None, :]
     grad_scores = tl.load(grad_receiver + offsets, exists & (halves % 2 == 0)[None, :], other=0.0)
     for t in range(receiver_tiles):
-        grad_scores += tl.load(grad_sender + t * R * N + offsets, exists & (halves % 2 == 1)[None, :], other=0.0)
+        grad_scores += tl.load(
+            grad_sender + t * R * N + offsets, exists & (halves % 2 == 1)[None, :], other=0.0
+        )
     store_rows(factors + WIDTH, rows, rows < N, WIDTH + HALVES, halves, HALVES, grad_scores)
     sends = tl.max(cells, 1) != 0
 
@@ -309,4 +318,6 @@ def update_backward_senders(
         total = tl.dot(narrow, part, total, input_precision=PRECISION)
         store_rows(grad_nodes, rows, rows < N, D, o, D, total + load_rows(grad, rows, rows < N, D, o, D))
         part = load_rows(grad_projected, columns, receivers, WIDTH, o, WIDTH)
-        store_rows(factors, rows, rows < N, WIDTH + HALVES, o, WIDTH, tl.dot(narrow, part, input_precision=PRECISION))
+        store_rows(
+            factors, rows, rows < N, WIDTH + HALVES, o, WIDTH, tl.dot(narrow, part, input_precision=PRECISION)
+        )
