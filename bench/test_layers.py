@@ -1,4 +1,4 @@
-"""Other libraries' layers before and after `fuse`, forward with backward. Edges are converted on every call."""
+"""Other libraries' layers before and after `fuse`, with backward. Every call converts its edges."""
 
 import copy
 from collections.abc import Callable

@@ -26,7 +26,8 @@ def pack_masks(masks: Tensor) -> Tensor:
     """(B, R, N, N) bool, receiver then sender -> (B, N, N) uint8."""
     if masks.dtype != torch.bool or masks.ndim != 4 or not 1 <= masks.shape[1] <= MAX_RELATIONS:
         raise ValueError(
-            f"masks must be bool (B, R, N, N) with R in 1..{MAX_RELATIONS}, got {masks.dtype} {tuple(masks.shape)}"
+            f"masks must be bool (B, R, N, N) with R in 1..{MAX_RELATIONS}, "
+            f"got {masks.dtype} {tuple(masks.shape)}"
         )
     shifts = torch.arange(masks.shape[1], dtype=torch.uint8, device=masks.device)
     return (masks.to(torch.uint8) << shifts[:, None, None]).sum(1, dtype=torch.uint8)

@@ -45,7 +45,8 @@ def test_a_wheel_from_a_git_url_trains_and_predicts(tmp_path):
     script = f"""
 import amgn, amgn_kernels, amgn_train.cli
 assert all(m.__file__.startswith({str(site)!r}) for m in (amgn, amgn_kernels, amgn_train))
-amgn_train.cli.app("--recipe tiny --train site/amgn/sample/train.json --out model".split(), standalone_mode=False)
+arguments = "--recipe tiny --train site/amgn/sample/train.json --out model".split()
+amgn_train.cli.app(arguments, standalone_mode=False)
 print(amgn_kernels.backend_for("cpu", __import__("torch").float32))
 print(amgn.Pipeline.from_pretrained("model")("Where?", [("Rome", ["In Italy."])]).supporting_facts)
 """

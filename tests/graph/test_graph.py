@@ -76,9 +76,9 @@ def mentions(source, text, titles=()):
 
 
 def test_rules_find_titles_names_dates_and_numbers():
-    text = "The film Some like it hot opened on March 29, 1959 at the Bank of the West in New York City, and it ran 121 minutes."
+    text = "A film, Some like it hot (March 29, 1959): it ran at the Bank of the West in New York 121 times"
     assert mentions("rules", text, ["Some Like It Hot (film)", "It"]) == [
-        *("Some like it hot", "March 29, 1959", "Bank of the West", "New York City", "121")
+        *("Some like it hot", "March 29, 1959", "Bank of the West", "New York", "121")
     ]
 
 

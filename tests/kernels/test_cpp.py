@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -18,7 +20,7 @@ def test_it_picks_the_instruction_set_that_torch_finds():
 
 @pytest.mark.parametrize(("graphs", "density"), [(1, 0.03), (1, 1), (7, 0.03)])
 def test_the_bits_do_not_depend_on_the_number_of_threads(graphs, density, request):
-    request.addfinalizer(lambda threads=torch.get_num_threads(): torch.set_num_threads(threads))
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     nodes, edges, score, proj = update_inputs(random_edges(graphs, 70, density), 50, 2)
     op, upstream = parity.bind_update(edges, (0, 1), backend="cpp"), torch.randn_like(nodes)
     found = []

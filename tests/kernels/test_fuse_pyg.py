@@ -25,7 +25,7 @@ def fused_calls(monkeypatch):
 
 
 def batch(sizes=(9, 1, 11), relations=3, features=8):
-    """Shuffled edges of several graphs, with self loops, isolated nodes, and pairs that have several types."""
+    """Shuffled edges of several graphs, with self loops, isolated nodes, and pairs of several types."""
     linked = torch.stack(
         [torch.block_diag(*(torch.rand(n, n) < 0.15 for n in sizes)) for _ in range(relations)]
     )

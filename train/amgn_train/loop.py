@@ -52,7 +52,7 @@ class Trainer:
         self.state = TrainingState(model, optimizer, engine, ranks)
 
     def resume(self, checkpoint: Path) -> int:
-        """Restore the optimizer of a model that already has the checkpoint's weights. Returns the steps done."""
+        """Restore the optimizer, once the model has the checkpoint's weights. Returns the steps done."""
         self.step(0, [], rate=0.0)  # Optimizers make their state in their first step.
         return self.state.restore(checkpoint)
 

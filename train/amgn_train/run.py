@@ -77,7 +77,7 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
 
 
 def _fetch_encoders(recipe: Recipe, questions: Questions, out: Path) -> dict[str, tuple[Any, Any]]:
-    """Configuration and tokenizer of each part that `out` lacks. A wrong name fails before `out` is claimed."""
+    """The configurations and tokenizers that `out` lacks. A wrong name fails before `out` is claimed."""
     MentionFinder(recipe.graph.mentions)
     found = {}
     for name in _PARTS:
