@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import ijson
@@ -69,7 +70,8 @@ def _json_records(path: Path, head: bytes) -> Iterator[Any]:
         return
     count = 0
     with path.open("rb") as file:
-        stream = codecs.EncodedFile(file, "utf-8", encoding)
+        # Only `read`: ijson would otherwise find the file's own `readinto`, which does not recode.
+        stream = SimpleNamespace(read=codecs.EncodedFile(file, "utf-8", encoding).read)
         try:
             for record in ijson.items(stream, "item" if text[:1] == "[" else "", multiple_values=True):
                 yield record
@@ -77,7 +79,8 @@ def _json_records(path: Path, head: bytes) -> Iterator[Any]:
         except UnicodeError as error:
             raise UserError(f"{path} is not valid Unicode text ({error}). Save it as UTF-8.") from None
         except ijson.JSONError as error:
-            cause = str(error).partition("\n")[0]
+            detail = error.args[0]  # Bytes, when the quoted part of the file ends inside a character.
+            cause = (detail.decode(errors="replace") if isinstance(detail, bytes) else detail).splitlines()[0]
             if "premature EOF" in cause or "Incomplete" in cause:
                 raise UserError(
                     f"{path} is cut off in record {count + 1}, as by a truncated download. Fetch it again."

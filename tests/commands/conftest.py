@@ -31,5 +31,5 @@ def train():
 @pytest.fixture(scope="session")
 def model(train, tmp_path_factory):
     out = tmp_path_factory.mktemp("model")
-    train("--out", out, "--set", "selector_training.epochs=25", "--set", "reader_training.epochs=25")
+    train("--out", out, "--set", "selector_training.epochs=60", "--set", "reader_training.epochs=60")
     return out

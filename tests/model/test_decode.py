@@ -30,7 +30,7 @@ def prepared(context):
 def test_the_answer_and_the_titles_are_the_files_own_text():
     example, features, output = prepared(CONTEXT)
     text = example.paragraphs[0].layout()[0]
-    output.start[features.char_start.index(text.index("5"))] = 9
+    output.start[features.char_end.index(text.index("5") + 1)] = 9
     output.end[features.char_end.index(text.index("km") + 2)] = 9
     output.start[1] = output.end[1] = 50  # In the question.
     output.support[1] = 1

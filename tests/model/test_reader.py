@@ -1,3 +1,5 @@
+from itertools import combinations
+
 import pytest
 import torch
 import transformers
@@ -84,7 +86,7 @@ def test_each_ablation_is_its_own_model_and_trains_every_parameter():
     batch = collate(
         [row for row in samples.features() if row.answer[0]], load_recipe("tiny").graph, samples.CPU
     )
-    whole, outputs = samples.reader(load_recipe("tiny")).state_dict(), []
+    whole, outputs = samples.reader(load_recipe("tiny")).state_dict(), {}
     for setting in ["hops=2", *ABLATIONS]:
         reader = samples.reader(load_recipe("tiny", [f"reader.{setting}"])).eval()
         reader.load_state_dict(whole, strict=False)
@@ -93,8 +95,10 @@ def test_each_ablation_is_its_own_model_and_trains_every_parameter():
         assert [
             name for name, p in reader.named_parameters() if p.grad is None or not p.grad.isfinite().all()
         ] == []
-        assert not any(torch.equal(output.support, other) for other in outputs), setting
-        outputs.append(output.support)
+        outputs[setting.removeprefix("update_order=")] = output.support
+    # ee and ss touch different nodes, so their order does not matter when they are adjacent.
+    alike = [pair for pair in combinations(outputs, 2) if torch.equal(*map(outputs.get, pair))]
+    assert alike == [("ss,ee,es", "ee,ss,es"), ("es,ss,ee", "es,ee,ss")]
 
 
 def test_the_loss_of_one_question():

@@ -56,7 +56,7 @@ class TrainingState:
             save_tensors(path, tensors, {"progress": json.dumps(progress)})
 
     def restore(self, path: Path) -> int:
-        """Return the steps done. The optimizer must have made its state, by taking a step."""
+        """Restore the optimizer, after `restore_weights`. Returns the steps done."""
         try:
             with safe_open(path, framework="pt") as file:
                 progress = json.loads(file.metadata()["progress"])

@@ -19,7 +19,7 @@ from amgn.progress import progress
 from amgn_train.batches import accumulation_steps, epoch_batches, micro_batches
 from amgn_train.checkpoints import Checkpoints, TrainingState, restore_weights
 from amgn_train.engine import Engine, LocalEngine
-from amgn_train.optimizers import build_optimizer, rate_factor
+from amgn_train.optimizers import build_optimizer, rate_factor, set_step_count, step_count
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import Recipe, Schedule
 
@@ -50,11 +50,10 @@ class Trainer:
         else:
             engine = LocalEngine(model, optimizer, recipe, ranks.device)
         self.state = TrainingState(model, optimizer, engine, ranks)
-
-    def resume(self, checkpoint: Path) -> int:
-        """Restore the optimizer, once the model has the checkpoint's weights. Returns the steps done."""
-        self.step(0, [], rate=0.0)  # Optimizers make their state in their first step.
-        return self.state.restore(checkpoint)
+        # Optimizers make their state in their first step, and checkpoints need it there: take one that
+        # changes nothing. A real first step might be skipped by loss scaling.
+        self.step(0, [], rate=0.0)
+        set_step_count(optimizer, step_count(optimizer) - 1)
 
     def step(self, number: int, batch: Sequence[int] | np.ndarray, rate: float) -> float:
         """Update the weights from one global batch, and return its mean loss."""
@@ -97,7 +96,7 @@ def fit(
     trainer = Trainer(stage, recipe, ranks)
     done = 0
     if saved:
-        done = trainer.resume(saved[-1])
+        done = trainer.state.restore(saved[-1])
         ranks.say(f"{stage.name}: resuming after step {done} of {len(batches)}")
 
     with ExitStack() as stack:

@@ -116,6 +116,9 @@ class ZeroEngine:
             if "loss scale already at minimum" not in str(error):
                 raise
             raise UserError(FP16_HOPELESS) from None
+        if last and self._engine.global_steps == 1 and self._engine.zero_optimization_stage() < 3:
+            # DeepSpeed 0.20 links moments to parameters when only the first group of them has any.
+            self._engine.optimizer._relink_hp_params_optimizer_state()
 
     def read(self, parameter: nn.Parameter, moment: str | None) -> Tensor:
         if moment is None:
