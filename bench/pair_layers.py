@@ -1,5 +1,7 @@
 """DFGN's and HGN's attention head, written from its description: a baseline, and a stand-in for `fuse`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -34,20 +36,20 @@ class GATSelfAttention(nn.Module):
         return spread(scores, adj, states[-1], mask)
 
     def forward(
-        self, input_state: Tensor, adj: Tensor, node_mask: Tensor | None = None, query_vec: Tensor = None
-    ) -> Tensor:  # type: ignore[assignment]
+        self, input_state: Tensor, adj: Tensor, node_mask: Tensor | None = None, query_vec: Any = None
+    ) -> Tensor:
         return self.attend(input_state, adj, node_mask, query_vec)
 
 
 class DFGNAttention(GATSelfAttention):
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         input_state: Tensor,
         adj: Tensor,
         entity_mask: Tensor,
         adj_mask: Tensor | None = None,
-        query_vec: Tensor = None,
-    ) -> Tensor:  # type: ignore[assignment,override]
+        query_vec: Any = None,
+    ) -> Tensor:
         return self.attend(input_state, adj, adj_mask, query_vec)
 
 

@@ -41,7 +41,7 @@ def neighbours(tile: Tile, kernel: str) -> Iterator[Tile]:
     yield tile
     for field in ("rows", "depth", "outputs"):
         size = getattr(tile, field)
-        yield from (tile._replace(**{field: other}) for other in (size // 2, size * 2) if 16 <= other <= 128)  # type: ignore[arg-type]
+        yield from (tile._replace(**{field: other}) for other in (size // 2, size * 2) if 16 <= other <= 128)
     yield tile._replace(warps=12 - tile.warps)
     yield from (tile._replace(stages=stages) for stages in (tile.stages - 1, tile.stages + 1) if stages)
     if kernel == "update_forward":

@@ -68,15 +68,14 @@ class PairEncoder:
                 for text, piece, length in zip(paragraphs, pieces, kept, strict=True):
                     ranges.append(range(len(ids), len(ids) + length))
                     ids += piece.ids[:length]
-                    offsets += [_trim(text, start - 1, end - 1) for start, end in piece.offsets[:length]]
+                    offsets += _trimmed(text, piece.offsets[:length])
             type_ids += [type_id] * (len(ids) - len(type_ids))
             offsets += [(0, 0)] * (len(ids) - len(offsets))
         dropped = len(asked) - question_length + sum(lengths) - sum(kept)
         return Tokens(ids, type_ids, question_range, ranges, offsets, dropped)
 
 
-def _trim(text: str, start: int, end: int) -> tuple[int, int]:
-    start = max(start, 0)
-    while start < end and text[start].isspace():
-        start += 1
-    return start, max(start, end)
+def _trimmed(text: str, offsets: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Offsets in " " + text, as offsets in `text` that start after any white space."""
+    spaced = " " + text
+    return [(max(end - len(spaced[start:end].lstrip()) - 1, 0), max(end - 1, 0)) for start, end in offsets]

@@ -49,9 +49,9 @@ def build_edges(
         (Relation.SHARED_MENTION, s, s, belongs.T @ mentioned),
     ]
     if config.plus:
-        asked = same_name(names, question_mentions).any(axis=1)
+        asked = same_name(names, question_mentions).any(axis=1, keepdims=True)
         together = paragraph[home][:, None] == paragraph[home]
-        blocks.append((Relation.QUESTION_ENTITY, e, e, asked[:, None] & together))
+        blocks.append((Relation.QUESTION_ENTITY, e, e, asked & together))
 
     edges = np.zeros((config.max_nodes, config.max_nodes), dtype=np.uint8)
     for relation, rows, columns, linked in blocks:

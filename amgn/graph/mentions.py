@@ -66,7 +66,6 @@ def _rule_tagger(*, names: bool) -> Tagger:
     from spacy.matcher import Matcher
 
     nlp = spacy.blank("en")
-    capitalised = re.compile(_CAPITALISED)
     month, digits = {"ORTH": {"IN": _MONTHS}}, {"IS_DIGIT": True}
     matcher = Matcher(nlp.vocab)
     matcher.add(
@@ -80,7 +79,7 @@ def _rule_tagger(*, names: bool) -> Tagger:
     )
     if names:
         # Short links that are chained below: an open-ended "+" is quadratic in the length of a name.
-        word = {"ORTH": {"REGEX": capitalised.pattern}}
+        word = {"ORTH": {"REGEX": _CAPITALISED}}
         first = {**word, "IS_STOP": False}
         joiner = {"ORTH": {"IN": _JOINERS}}
         matcher.add("name", [[first], [first, word], [first, joiner, word], [first, joiner, joiner, word]])
@@ -88,7 +87,7 @@ def _rule_tagger(*, names: bool) -> Tagger:
 
     def tag(texts: Sequence[str]) -> list[list[Span]]:
         results = []
-        for doc in nlp.tokenizer.pipe(texts):
+        for doc in map(nlp.make_doc, texts):
             numbers: list[Span] = []
             runs: list[Span] = []
             for label, start, end in sorted(matcher(doc), key=lambda match: (match[1], -match[2])):

@@ -29,7 +29,7 @@ def same_name(left: Sequence[str], right: Sequence[str]) -> np.ndarray:
             by_surname[words[-1:]].append(j)
     same = np.zeros((len(left), len(right)), dtype=bool)
     for i, words in enumerate(map(_words, left)):
-        same[i, exact[words] + by_surname[words]] = True
-        if _could_be_a_person(words):
-            same[i, exact[words[-1:]]] = True
+        surnames = exact[words[-1:]] if _could_be_a_person(words) else []
+        for j in exact[words] + by_surname[words] + surnames:
+            same[i, j] = True
     return same

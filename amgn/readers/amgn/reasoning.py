@@ -18,7 +18,7 @@ class Hop(nn.Module):
         dim = config.node_dim
         self.simultaneous = config.simultaneous
         self.gate = nn.Linear(2 * dim, dim, bias=False)
-        updates = {
+        updates: dict[str, GroupUpdate] = {
             group: GroupUpdate(
                 dim, group_relations(group, plus=graph.plus), project=config.projection != "none"
             )

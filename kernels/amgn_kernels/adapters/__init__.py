@@ -59,11 +59,11 @@ def fuse(model: M, *, backend: str = "auto") -> M:
                 continue
             found = True
             label = f"{name or 'the model'} ({type(layer).__name__})"
-            layer.__class__ = vars(type(layer)).get("unfused_class", type(layer))
+            base = layer.__class__ = vars(type(layer)).get("unfused_class", type(layer))
             if reason := adapter.refusal(layer):
                 log.warning("left %s as it was: %s", label, reason)
             else:
-                layer.__class__ = _fused_class(type(layer), adapter.forward, backend)
+                layer.__class__ = _fused_class(base, adapter.forward, backend)
                 log.info("fused %s", label)
     if not found:
         log.warning("found no layer to fuse in %s", type(model).__name__)

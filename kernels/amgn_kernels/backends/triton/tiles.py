@@ -56,7 +56,5 @@ TILES: dict[str, dict[Case, Tile]] = {
 
 
 def tile_for(kernel: str, item_size: int, graphs: int, nodes: int) -> Tile:
-    table, max_nodes = TILES[kernel], 128 if nodes <= 128 else 512
-    return (
-        table.get((item_size, max_nodes, graphs * nodes >= MANY_NODES)) or table[Case(item_size, max_nodes)]
-    )  # type: ignore[call-overload]
+    table, case = TILES[kernel], Case(item_size, 128 if nodes <= 128 else 512, graphs * nodes >= MANY_NODES)
+    return table.get(case) or table[case._replace(many_graphs=False)]

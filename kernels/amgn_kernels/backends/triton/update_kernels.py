@@ -128,7 +128,7 @@ def update_forward(
         chunks = ()
         for k in tl.static_range(0, D, DEPTH):
             values = load_rows(nodes, columns, senders, D, k + tl.arange(0, DEPTH), D)
-            chunks += (tl.dot(weights, values, input_precision=PRECISION).to(weights.dtype),)
+            chunks += (tl.dot(weights, values, input_precision=PRECISION).to(weights.dtype),)  # type: ignore[assignment]
     else:
         for k in range(0, D, DEPTH):
             d = k + tl.arange(0, DEPTH)
