@@ -19,6 +19,19 @@ app = typer.Typer(
 _DATA = "JSON, JSON Lines or Parquet file, or a hub data set as OWNER/NAME:CONFIG:SPLIT."
 
 
+def _refuse_to_replace(out: Path) -> None:
+    """Anything but earlier predictions: swapped arguments must not cost the user their data."""
+    from amgn.metrics import Submission
+
+    if out.exists() and not out.is_file():
+        raise UserError(f"--out must be a regular file, and {out} is not")
+    if out.exists() and out.stat().st_size:
+        try:
+            Submission.load(out)
+        except UserError:
+            raise UserError(f"{out} exists and is not a prediction file. Choose another --out.") from None
+
+
 @app.command()
 def predict(
     file: Annotated[str, typer.Argument(help=_DATA)],
@@ -36,14 +49,7 @@ def predict(
     from amgn.progress import progress
 
     with exit_on_user_error():
-        if out.exists():
-            try:
-                Submission.load(out)
-            except UserError:
-                if out.stat().st_size or not out.is_file():
-                    raise UserError(
-                        f"{out} exists and is not a prediction file. Choose another --out."
-                    ) from None
+        _refuse_to_replace(out)
         # A first pass finds a bad record now, and not after an hour's work.
         total = sum(1 for _ in read(file, parse_unlabelled, limit=limit))
         from amgn.pipeline import Pipeline

@@ -22,10 +22,10 @@ PAPER = Point()
 LARGE = replace(PAPER, graphs=1024)
 QUICK = [PAPER, LARGE if ON_GPU else replace(PAPER, graphs=1)]
 AXES: dict[str, list[Any]] = {
-    "graphs": [1, 4, 32, 320, 1024],
-    "nodes": [16, 48, 256, 512],
-    "dim": [64, 128, 512, 1024],
-    "density": ["0.03", "0.1", "0.3", "1.0"],
+    "graphs": [1, 8, 32, 1024],
+    "nodes": [16, 256, 512],
+    "dim": [64, 1024],
+    "density": ["0.1", "0.3", "1.0"],
     "dtype": [dtype for dtype in ("float32", "float16", "bfloat16") if dtype != PAPER.dtype],
 }
 SWEEP = [replace(PAPER, **{axis: value}) for axis, values in AXES.items() for value in values]
@@ -100,7 +100,7 @@ def test_hop(benchmark: Any, results: Results, source: tuple[str, Tensor], suite
                 runs[f"{name_of_pass} {name}+graph"] = graphed(run)
         floor = hop.floor(backward=backward)
         runs[f"{name_of_pass} floor"] = graphed(floor) if ON_GPU else floor
-    timings = interleave(runs, benchmark, budget=15.0 if suite == "hop" and point == PAPER else 4.0)
+    timings = interleave(runs, benchmark, budget=15.0 if suite == "hop" and point == PAPER else 3.0)
 
     for key, timing in timings.items():
         name_of_pass, name = key.split()

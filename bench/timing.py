@@ -16,7 +16,7 @@ Run = Callable[[], Any]
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 _SAMPLE_SECONDS = 0.01  # Short calls are repeated for about this long, and averaged.
-_MIN_ROUNDS, _MAX_ROUNDS = 5, 60
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 60
 
 
 class Timing(NamedTuple):

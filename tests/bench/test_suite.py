@@ -53,7 +53,7 @@ def test_contenders_take_turns(monkeypatch):
         "a",
         "b",
     ]
-    assert order == ["a", "b"] * 7
+    assert order == ["a", "b"] * 5
 
 
 def test_the_results_page_is_current(tmp_path, monkeypatch):
