@@ -55,11 +55,9 @@ def predict(
         from amgn.pipeline import Pipeline
 
         pipeline = Pipeline.from_pretrained(model)
-        predictions = []
         with atomic_path(out) as partial, progress("predicting", total) as bar:
-            for prediction in pipeline.predict(read(file, parse_unlabelled, limit=limit), batch_size):
-                predictions.append(prediction)
-                bar.update()
+            examples = read(file, parse_unlabelled, limit=limit)
+            predictions = list(pipeline.predict(examples, batch_size, bar.update))
             answers = {p.id: p.answer for p in predictions}
             partial.write_text(Submission(answers, {p.id: p.supporting_facts for p in predictions}).to_json())
         print(report_dropped(p.dropped for p in predictions), file=sys.stderr)

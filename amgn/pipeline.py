@@ -1,6 +1,6 @@
 """Question and paragraphs in, prediction out."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -59,8 +59,10 @@ class Pipeline:
         """Answer from (title, sentences) pairs."""
         return next(self.predict([parse_unlabelled("0", {"question": question, "context": paragraphs})]))
 
-    def predict(self, examples: Iterable[Example], batch_size: int = 8) -> Iterator[Prediction]:
-        """One prediction an example, in order."""
+    def predict(
+        self, examples: Iterable[Example], batch_size: int = 8, advance: Callable[[int], object] | None = None
+    ) -> Iterator[Prediction]:
+        """One prediction an example, in order. `advance` is told how many more have been finished."""
         stream = (replace(example, labels=None) for example in examples)
         while window := list(islice(stream, batch_size * _SORTING_WINDOW)):
             features = list(map(self.featurize, window, self.select(window)))
@@ -69,6 +71,8 @@ class Pipeline:
             for first in range(0, len(order), batch_size):
                 indices = order[first : first + batch_size]
                 outputs.update(zip(indices, self.read([features[i] for i in indices]), strict=True))
+            if advance:
+                advance(len(window))
             for i, example in enumerate(window):
                 yield decode(example, features[i], outputs[i], self.config.reader)
 

@@ -23,6 +23,7 @@ struct Problem {
 
   AMGN_INLINE int bit(int relation) const { return packed_relations >> 3 * relation & 7; }
   AMGN_INLINE const uint8_t* edges_of(int64_t graph) const { return edges + graph * nodes * nodes; }
+  AMGN_INLINE int64_t node_bytes() const { return int64_t(graphs) * nodes * dim * (dtype == kFloat32 ? 4 : 2); }
   AMGN_INLINE unsigned group_mask() const {
     unsigned mask = 0;
     for (int r = 0; r < relations; ++r) mask |= 1u << bit(r);

@@ -53,6 +53,13 @@ class GroupAttention {
       links_.aggregate(slot, nodes, format.stride, format.width, out);
   }
 
+  Links::Split fewest_rows(int* senders) { return is_dense_ ? Links::Split{0, 0} : links_.fewest_rows(senders); }
+
+  // For a slot of that split: its weighted sum of `values`, which has a row for each node.
+  void aggregate_values(int slot, const float* values, float* out) const {
+    links_.aggregate(slot, values, format.stride, format.width, out);
+  }
+
   // Adds to the live rows of `grad_nodes`, and writes this graph's (2 R) rows of `grad_score_weight`.
   void backward(const float* grad_heard, float* grad_nodes, float* grad_score_weight) {
     const int64_t stride = format.stride;

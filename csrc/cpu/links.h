@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <utility>
 
 #include "graph.h"
 
@@ -41,6 +42,24 @@ class Links {
 
   const Link* begin() const { return links_; }
   const Link* end() const { return links_ + count_; }
+
+  struct Split {
+    int slots, senders;
+  };
+
+  // The leading slots that outnumber their distinct senders by the most, with those senders in `senders`.
+  // In AMGN's es group, some forty entities hear only a dozen sentences.
+  Split fewest_rows(int* senders) {
+    float* seen = per_owner_;
+    clear(seen, problem_.nodes);
+    Split best{0, 0};
+    for (int slot = 0, count = 0; slot < active_; ++slot) {
+      for (int e = starts_[slot]; e < starts_[slot + 1]; ++e)
+        if (!std::exchange(seen[links_[e].sender], 1.f)) senders[count++] = links_[e].sender;
+      if (slot + 1 - count > best.slots - best.senders) best = {slot + 1, count};
+    }
+    return best;
+  }
 
   // keep(relation, receiver, sender) is dropout's factor.
   template <class Keep>

@@ -49,7 +49,7 @@ class RowFormat {
   void load(float* __restrict to, const void* tensor, int64_t offset) const {
     const uint16_t* half = static_cast<const uint16_t*>(tensor) + offset;
     vec(to + width - kLanes) = Vec{};
-    if (dtype_ == kFloat32) std::memcpy(to, static_cast<const float*>(tensor) + offset, dim * sizeof(float));
+    if (dtype_ == kFloat32) copy_bytes(to, static_cast<const float*>(tensor) + offset, dim * sizeof(float));
     if (dtype_ == kFloat16)
       for (int c = 0; c < dim; ++c) to[c] = from_float16(half[c]);
     if (dtype_ == kBfloat16)
@@ -58,7 +58,7 @@ class RowFormat {
 
   void store(void* tensor, int64_t offset, const float* __restrict from) const {
     uint16_t* half = static_cast<uint16_t*>(tensor) + offset;
-    if (dtype_ == kFloat32) std::memcpy(static_cast<float*>(tensor) + offset, from, dim * sizeof(float));
+    if (dtype_ == kFloat32) copy_bytes(static_cast<float*>(tensor) + offset, from, dim * sizeof(float));
     if (dtype_ == kFloat16)
       for (int c = 0; c < dim; ++c) half[c] = to_float16(from[c]);
     if (dtype_ == kBfloat16)
@@ -67,7 +67,7 @@ class RowFormat {
 
   void copy(void* to, const void* from, int64_t offset, int64_t rows) const {
     const int64_t at = offset * bytes();
-    std::memcpy(static_cast<char*>(to) + at, static_cast<const char*>(from) + at, rows * dim * bytes());
+    copy_bytes(static_cast<char*>(to) + at, static_cast<const char*>(from) + at, rows * dim * bytes());
   }
 
   void zero(void* tensor, int64_t offset) const {

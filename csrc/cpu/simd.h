@@ -62,4 +62,21 @@ inline void add_scaled(float* to, float scale, const float* from, int width) {
   for (int c = 0; c < width; c += kLanes) vec(to + c) += scale * vec(from + c);
 }
 
+// On some processors the C library's copy is several times slower between tensors of like alignment.
+inline void copy_bytes(void* target, const void* source, int64_t bytes) {
+  typedef float Loose __attribute__((vector_size(4 * kLanes), may_alias, aligned(1)));
+  constexpr int64_t kStep = sizeof(Loose);
+  if (bytes < kStep) return void(std::memcpy(target, source, bytes));
+  const auto move = [&](int64_t at) {
+    *reinterpret_cast<Loose*>(static_cast<char*>(target) + at) =
+        *reinterpret_cast<const Loose*>(static_cast<const char*>(source) + at);
+  };
+#pragma GCC unroll 4
+  for (int64_t at = 0; at < bytes - kStep; at += kStep) {
+    move(at);
+    asm volatile("");  // Or the compiler turns this loop back into that call.
+  }
+  move(bytes - kStep);
+}
+
 inline void clear(float* row, int64_t count) { std::memset(row, 0, count * sizeof(float)); }

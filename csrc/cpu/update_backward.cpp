@@ -1,5 +1,6 @@
 // group_update, backward. Every sum has a fixed order, so the bits do not depend on the threads.
 #include "group.h"
+#include "pages.h"
 
 namespace {
 
@@ -57,12 +58,13 @@ void backward(const Update& update, int threads) {
   const int64_t stride = format.stride;
   const int busy = std::min(threads, graphs);
   auto workers = one_a_thread<Worker>(busy, update);
+  prefer_huge_pages(update.grad_nodes, update.problem.node_bytes());
   Panels weight(dim, dim);
 
   std::vector<int64_t> starts(graphs + 1);  // The receivers before each graph.
 #pragma omp parallel num_threads(busy)
   {
-#pragma omp for nowait
+#pragma omp for schedule(dynamic, 2) nowait
     for (int p = 0; p < weight.count; ++p) weight.pack(p, update.proj_weight, dim);
 #pragma omp for nowait
     for (int b = 0; b < graphs; ++b) {

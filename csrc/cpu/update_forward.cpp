@@ -1,5 +1,6 @@
-// group_update, forward: aggregate first, then project only the rows that have edges.
+// group_update, forward. It projects as few rows as it can: what the receivers hear, or else their senders.
 #include "group.h"
+#include "pages.h"
 
 namespace {
 
@@ -9,15 +10,26 @@ class Worker {
       : update_(update),
         attention_(update),
         heard_(update.problem.nodes * attention_.format.stride),
-        projected_(update.problem.nodes * attention_.format.stride) {}
+        projected_(update.problem.nodes * attention_.format.stride),
+        projected_senders_(update.problem.nodes * attention_.format.stride),
+        senders_(update.problem.nodes) {}
 
   void run(int64_t index, int part, int parts, const Panels& weight) {
     attention_.open(index);
     const Graph& graph = attention_.graph;
     const RowFormat& format = attention_.format;
     const int first = share(graph.active, part, parts), last = share(graph.active, part + 1, parts);
-    attention_.aggregate(first, last, heard_);
-    multiply(last - first, format.width, format.dim, {heard_, format.stride, 1}, weight, projected_, format.stride);
+    const int64_t stride = format.stride, row_bytes = format.width * sizeof(float);
+
+    // Slots before `split` sum projected senders. The others are projected after they have summed.
+    const Links::Split shared = attention_.fewest_rows(senders_);
+    const int split = std::clamp(shared.slots, first, last), senders = split > first ? shared.senders : 0;
+    for (int s = 0; s < senders; ++s)
+      copy_bytes(heard_ + s * stride, attention_.nodes + senders_[s] * stride, row_bytes);
+    attention_.aggregate(split, last, heard_ + senders * stride);
+    multiply(senders + last - split, format.width, format.dim, {heard_, stride, 1}, weight, projected_, stride);
+    for (int s = 0; s < senders; ++s)
+      copy_bytes(projected_senders_ + senders_[s] * stride, projected_ + s * stride, row_bytes);
 
     // Each receiver's part also copies the unchanged rows above it, and the last part those at the end.
     const int64_t base = index * update_.problem.nodes;
@@ -25,7 +37,9 @@ class Worker {
     for (int slot = first; slot < last; ++slot) {
       const int i = graph.receivers[slot];
       keep(base + next, i - next);
-      finish(base + i, attention_.nodes + i * format.stride, projected_ + (slot - first) * format.stride);
+      if (slot < split) attention_.aggregate_values(slot, projected_senders_, heard_);
+      float* projected = slot < split ? +heard_ : projected_ + (senders + slot - split) * stride;
+      finish(base + i, attention_.nodes + i * stride, projected);
       next = i + 1;
     }
     if (part == parts - 1) keep(base + next, update_.problem.nodes - next);
@@ -54,7 +68,8 @@ class Worker {
 
   const Update& update_;
   GroupAttention attention_;
-  Buffer<float> heard_, projected_;
+  Buffer<float> heard_, projected_, projected_senders_;
+  Buffer<int> senders_;
 };
 
 }  // namespace
@@ -66,11 +81,12 @@ AMGN_EXPORT int amgn_update_forward(const Update* update, int threads) {
     const int parts = std::clamp(threads / problem.graphs, 1, (problem.nodes + 15) / 16);
     const int64_t tasks = int64_t(problem.graphs) * parts;
     threads = std::min<int64_t>(threads, tasks);
+    prefer_huge_pages(update->out, problem.node_bytes());
     Panels weight(problem.dim, problem.dim);
     auto workers = one_a_thread<Worker>(threads, *update);
 #pragma omp parallel num_threads(threads)
     {
-#pragma omp for
+#pragma omp for schedule(dynamic, 2)
       for (int p = 0; p < weight.count; ++p) weight.pack_transposed(p, update->proj_weight, problem.dim);
 #pragma omp for schedule(dynamic) nowait
       for (int64_t task = 0; task < tasks; ++task)

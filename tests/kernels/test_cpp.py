@@ -5,7 +5,7 @@ import torch
 
 from amgn_kernels import backend_for, parity, relation_attention
 from amgn_kernels.backends import DTYPES, cpp
-from tests.kernels.cases import random_edges, update_inputs
+from tests.kernels.cases import Target, check_update, random_edges, update_inputs
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -28,6 +28,16 @@ def test_the_bits_do_not_depend_on_the_number_of_threads(graphs, density, reques
         torch.set_num_threads(threads)
         found.append(parity.results(op, (nodes, score, proj), upstream))
     assert all(torch.equal(a, b) for other in found[1:] for a, b in zip(found[0], other, strict=True))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_many_receivers_of_few_senders(threads, request):
+    """There the senders are projected, and not what each receiver hears."""
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    edges = random_edges(1, 60, 0.1)
+    edges[:, :45, :52] = 0
+    check_update(Target("cpp", torch.device("cpu")), edges, 50, (0, 1))
 
 
 @pytest.mark.parametrize("instruction_set", cpp.instruction_sets())

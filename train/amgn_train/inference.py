@@ -44,11 +44,8 @@ def choose_paragraphs(
 def score(model: Path, questions: Questions, ranks: Ranks) -> tuple[metrics.Submission, dict[str, Any]]:
     """Predict each question exactly once, and score them all."""
     pipeline = Pipeline.from_pretrained(model, ranks.device)
-    mine = []
     with progress("scoring", len(range(ranks.index, len(questions), ranks.count)), show=ranks.first) as bar:
-        for prediction in pipeline.predict(islice(questions, ranks.index, None, ranks.count)):
-            mine.append(prediction)
-            bar.update()
+        mine = list(pipeline.predict(islice(questions, ranks.index, None, ranks.count), advance=bar.update))
     found = {prediction.id: prediction for share in ranks.gather(mine) for prediction in share}
     gold = {example.id: example.labels for example in questions if example.labels}
     submission = metrics.Submission(
