@@ -9,6 +9,8 @@
 constexpr int kLanes = 16;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8;
+#elif defined(AMGN_PORTABLE_LANES)  // Lets any processor test AVX-512's padding and tiles.
+constexpr int kLanes = AMGN_PORTABLE_LANES;
 #else
 constexpr int kLanes = 4;
 #endif

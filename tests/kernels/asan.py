@@ -15,8 +15,8 @@ TESTS = ["test_group_update.py", "test_relation_attention.py", "test_cpp.py"]
 
 
 def build(folder):
-    """The portable code and the widest here: they pad and tile differently."""
-    flags = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    """The widest instruction set here, and the portable code at AVX-512's width."""
+    flags = "-Og -fsanitize=address,undefined -fno-sanitize-recover=all -DAMGN_PORTABLE_LANES=16 -Wno-psabi"
     names = {"portable", cpp.instruction_set()}
     command = [sys.executable, "setup.py", "-q", "build_ext", "--build-lib", folder, "--build-temp", folder]
     environment = os.environ | {"AMGN_LIBRARIES": ",".join(names), "AMGN_CXXFLAGS": flags}

@@ -28,7 +28,7 @@ from tests.train.stages import reader_stage
 # SGD, since Adam hides a wrong gradient scale, and for the same reason no clipping unless it is the subject.
 PLAIN = [
     *("optimizer=sgd", "reader.dropout=0", "max_grad_norm=1e9"),
-    *("reader_training.learning_rate=0.005", "reader_training.batch_size=5"),
+    *("reader_training.learning_rate=0.001", "reader_training.batch_size=5"),
 ]
 # The second rank gets only yes/no questions, then none at all.
 BATCHES = [[0, 1, 3, 2, 6], [4, 5, 7, 10, 12], [8], [9, 11, 0]]
