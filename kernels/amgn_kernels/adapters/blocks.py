@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,20 +17,34 @@ class NotCovered(Exception):
     """The fused op cannot express this call. The message says why."""
 
 
+class _Move(torch.autograd.Function):
+    """A gather whose gradient is the opposite gather, which is faster than a sum into zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, there: Tensor, back: Tensor) -> Tensor:
+        ctx.indices = back, there
+        return rows.index_select(0, there)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Move.apply(grad, *ctx.indices), None, None
+
+
 @dataclass(frozen=True)
 class Blocks:
+    """Padding repeats a real node. No edge touches it, so it reaches neither results nor gradients."""
+
     edges: Tensor  # (B, N, N) uint8
     slots: Tensor  # (nodes,): each node's place among the B N
+    sources: Tensor  # (B N,): the node in each place
 
     def pad(self, rows: Tensor) -> Tensor:
         """(nodes, ...) -> (B, N, ...)"""
-        graphs, size, _ = self.edges.shape
-        padded = rows.new_zeros(graphs * size, *rows.shape[1:]).index_copy_(0, self.slots, rows)
-        return padded.unflatten(0, (graphs, size))
+        return _Move.apply(rows, self.sources, self.slots).unflatten(0, self.edges.shape[:2])
 
     def unpad(self, padded: Tensor) -> Tensor:
         """(B, N, ...) -> (nodes, ...)"""
-        return padded.flatten(0, 1).index_select(0, self.slots)
+        return _Move.apply(padded.flatten(0, 1), self.slots, self.sources)
 
 
 def split_into_blocks(sender: Tensor, receiver: Tensor, relation: Tensor, nodes: int) -> Blocks:
@@ -54,4 +69,5 @@ def split_into_blocks(sender: Tensor, receiver: Tensor, relation: Tensor, nodes:
     )
     if edges is None:
         raise NotCovered("an edge occurs twice")
-    return Blocks(edges, block * size + local)
+    sources = torch.minimum(first[:-1, None] + torch.arange(size, device=node.device), first[1:, None] - 1)
+    return Blocks(edges, block * size + local, sources.flatten())

@@ -122,9 +122,17 @@ def _gat(
 
     shape = len(x), layer.heads, layer.out_channels
     values = (layer.lin_src if layer.lin is None else layer.lin)(x).view(shape)
-    targets = layer.lin_dst(x).view(shape) if layer.lin is None else values
-    scores = torch.stack([(targets * layer.att_dst).sum(-1), (values * layer.att_src).sum(-1)], 1)
-    out = _attend(layer, backend, blocks, scores[:, :, None], values)
+    # A block-diagonal matrix scores all heads in one product, in the parameters' dtype as PyG does.
+    vectors = torch.cat([layer.att_dst, layer.att_src])
+    weight = (
+        torch.eye(layer.heads, dtype=vectors.dtype, device=x.device)[:, :, None] * vectors[:, :, None]
+    ).flatten(2)
+    with torch.autocast(x.device.type, enabled=False):
+        scores = (values.flatten(1).to(weight.dtype) @ weight.flatten(0, 1).T).unflatten(1, (2, 1, -1))
+    if layer.lin is None:
+        targets = (layer.lin_dst(x).view(shape) * layer.att_dst).sum(-1)
+        scores = torch.stack([targets[:, None], scores[:, 1]], 1)
+    out = _attend(layer, backend, blocks, scores, values)
     out = out.flatten(1) if layer.concat else out.mean(1)
     if layer.res is not None:
         out = out + layer.res(x)
