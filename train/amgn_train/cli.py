@@ -1,6 +1,8 @@
 """The `amgn-train` command."""
 
 import json
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -40,7 +42,8 @@ def main(
         from amgn_train.run import run
 
         keep_freed_memory()
-        with join(loaded) as ranks:
+        # DeepSpeed logs to stdout, which is for the scores.
+        with redirect_stdout(sys.stderr), join(loaded) as ranks:
             scores = run(loaded, out, limit, ranks)
         if scores and ranks.first:
             print(json.dumps(scores, indent=2))

@@ -1,5 +1,6 @@
 """One run: the selector, then the reader, then the saved model and its dev scores."""
 
+import gc
 import json
 from contextlib import ExitStack
 from pathlib import Path
@@ -121,6 +122,7 @@ class _Training:
         self.ranks.say(f"saved the model in {self.folder.path}")
 
     def _fit(self, stage: Stage) -> dict[str, torch.Tensor]:
+        gc.collect()  # An earlier stage's engine is held by reference cycles, with all its memory.
         checkpoints, logs = Checkpoints(self.folder.work / stage.name), self.folder.path / "logs" / stage.name
         weights = fit(stage, self.recipe, self.ranks, checkpoints, logs)
         return {f"{stage.name}.{name}": value for name, value in weights.items()}
