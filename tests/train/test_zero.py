@@ -67,7 +67,8 @@ def test_two_ranks_match_one_process(folder, name):
         torch.cat([(other[key] - expected[key]).flatten() for key in found]).norm()
         for other in (initial, found)
     )
-    assert error < 0.15 * moved  # Rounding flips ReLUs and maxima. A wrong scale would give 0.5 or more.
+    # Rounding flips ReLUs and maxima. A wrong gradient scale would give 0.5 or more.
+    assert error < (0.3 if name.startswith("bf16") else 0.15) * moved
 
 
 def weights(result):

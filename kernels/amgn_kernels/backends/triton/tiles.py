@@ -27,7 +27,7 @@ MANY_NODES = 16_384  # In a batch.
 TILES: dict[str, dict[Case, Tile]] = {
     "update_forward": {
         Case(2, 128): Tile(16, 64, 64, 4, 2, resident=True),
-        Case(2, 128, True): Tile(64, 64, 32, 4, 2, resident=True),
+        Case(2, 128, True): Tile(32, 64, 64, 4, 2, resident=True),
         Case(2, 512): Tile(16, 32, 64, 8, 2),
         Case(4, 128): Tile(32, 32, 64, 4, 2),
         Case(4, 512): Tile(16, 16, 64, 8, 1),
