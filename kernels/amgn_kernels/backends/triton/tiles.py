@@ -40,8 +40,8 @@ TILES: dict[str, dict[Case, Tile]] = {
         Case(4, 512): Tile(16, 16, 16, 8, 1),
     },
     "update_backward_senders": {
-        Case(2, 128): Tile(16, 64, 64, 4, 2),
-        Case(2, 128, True): Tile(32, 64, 64, 4, 2),
+        Case(2, 128): Tile(16, 64, 32, 4, 2),
+        Case(2, 128, True): Tile(32, 64, 32, 4, 2),
         Case(2, 512): Tile(16, 32, 32, 8, 1),
         Case(4, 128): Tile(32, 32, 32, 4, 2),
         Case(4, 512): Tile(16, 16, 16, 8, 1),
