@@ -16,11 +16,10 @@ $(VENV)/.installed: $(SOURCES)
 	touch $@
 
 demo: env
-	rm -rf runs/demo
-	$(BIN)/amgn-train --recipe tiny --train amgn/sample/train.json --out runs/demo/model \
-		--set selector_training.epochs=20 --set reader_training.epochs=20
-	$(BIN)/amgn predict amgn/sample/dev.json --model runs/demo/model --out runs/demo/predictions.json
+	$(BIN)/amgn predict amgn/sample/dev.json --out runs/demo/predictions.json
 	$(BIN)/amgn evaluate runs/demo/predictions.json amgn/sample/dev.json
+	$(BIN)/amgn explain amgn/sample/dev.json --id dev-1 --out runs/demo/explanation.html
+	@echo "The explanation is in runs/demo/explanation.html"
 
 test: env
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist loadgroup $(ARGS)

@@ -1,17 +1,19 @@
 """AMGN: multi-hop question answering that shows its evidence."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from amgn.documents import Collection
     from amgn.pipeline import Pipeline
+    from amgn.prediction import Prediction
 
-__all__ = ["Pipeline"]
+__all__ = ["Collection", "Pipeline", "Prediction"]
+_MODULES = {"Collection": "documents", "Pipeline": "pipeline", "Prediction": "prediction"}
 
 
 def __getattr__(name: str) -> Any:
     # Deferred, so that `amgn --help` and `amgn evaluate` do not wait for torch.
-    if name == "Pipeline":
-        from amgn.pipeline import Pipeline
-
-        return Pipeline
+    if name in _MODULES:
+        return getattr(import_module(f"amgn.{_MODULES[name]}"), name)
     raise AttributeError(f"module 'amgn' has no attribute {name!r}")

@@ -18,9 +18,11 @@ from transformers import AutoConfig, PreTrainedConfig
 from amgn.atomic import atomic_path, write_text
 from amgn.config import ModelConfig, describe
 from amgn.errors import UserError
+from amgn.nn.adapters import saved_state
 from amgn.nn.encoder import loading
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_READABLE = (1, 2)  # Format 2 only adds settings, whose defaults are what format 1 meant.
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 
@@ -55,9 +57,9 @@ def load_config(folder: Path) -> ModelConfig:
     version = settings.pop("format_version", None) if isinstance(settings, dict) else None
     if version is None:
         raise UserError(f"{folder} is not an amgn model: {CONFIG} has no format_version")
-    if version != FORMAT_VERSION:
+    if version not in _READABLE:
         raise UserError(
-            f"{folder} has format {version!r}, and this amgn reads {FORMAT_VERSION}. Upgrade amgn."
+            f"{folder} has format {version!r}, and this amgn reads up to {FORMAT_VERSION}. Upgrade amgn."
         )
     try:
         return ModelConfig.model_validate(settings)
@@ -74,6 +76,10 @@ def load_weights(module: nn.Module, path: Path, prefix: str) -> None:
     try:
         with safe_open(path, framework="pt") as file:
             names = [name for name in list(file.keys()) if name.startswith(prefix)]
-            module.load_state_dict({name.removeprefix(prefix): file.get_tensor(name) for name in names})
+            learnt = saved_state(module)
+            frozen = {name: value for name, value in module.state_dict().items() if name not in learnt}
+            module.load_state_dict(
+                frozen | {name.removeprefix(prefix): file.get_tensor(name) for name in names}
+            )
     except (SafetensorError, RuntimeError) as error:
         raise UserError(f"{path} is damaged, or does not fit the model's settings: {error}") from None

@@ -2,12 +2,17 @@
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from amgn.errors import UserError, exit_on_user_error, printable
+
+if TYPE_CHECKING:
+    from amgn.data.example import Example
+    from amgn.explain import Explanation
 
 app = typer.Typer(
     help="Answer multi-hop questions with AMGN, and show the evidence.",
@@ -16,75 +21,152 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_DATA = "JSON, JSON Lines or Parquet file, or a hub data set as OWNER/NAME:CONFIG:SPLIT."
+Data = Annotated[
+    str,
+    typer.Argument(help="JSON, JSON Lines, Parquet or Arrow, or a hub data set as OWNER/NAME:CONFIG:SPLIT."),
+]
+Model = Annotated[
+    str | None,
+    typer.Option(
+        help="The --out folder of amgn-train, or its name on the hub. The starter model by default."
+    ),
+]
+Precision = Annotated[str, typer.Option(help="The encoders' arithmetic: auto, fp32, bf16, fp16 or int8.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def _refuse_to_replace(out: Path) -> None:
-    """Anything but earlier predictions: swapped arguments must not cost the user their data."""
-    from amgn.metrics import Submission
-
+def _refuse_to_replace(out: Path, kind: str, is_ours: Callable[[Path], bool]) -> None:
+    """Anything but an earlier output: swapped arguments must not cost the user their data."""
     if out.exists() and not out.is_file():
-        raise UserError(f"--out must be a regular file, and {out} is not")
-    if out.exists() and out.stat().st_size:
-        try:
-            Submission.load(out)
-        except UserError:
-            raise UserError(f"{out} exists and is not a prediction file. Choose another --out.") from None
+        raise UserError(f"the output must be a regular file, and {out} is not")
+    if out.exists() and out.stat().st_size and not is_ours(out):
+        raise UserError(f"{out} exists and is not {kind}. Choose another name.")
+
+
+def _refuse_to_replace_page(out: Path) -> None:
+    from amgn.explain.page import is_page
+
+    _refuse_to_replace(out, "a page that amgn wrote", is_page)
+
+
+def _explain(example: "Example", model: str | None, precision: str, page: Path | None) -> "Explanation":
+    from amgn.atomic import write_text
+    from amgn.explain.page import render
+    from amgn.pipeline import Pipeline
+
+    (explanation,) = Pipeline.from_pretrained(model, precision=precision).explain([example])
+    if page:
+        write_text(page, render(explanation))
+    return explanation
+
+
+def _show(text: str) -> None:
+    """A terminal that cannot show a character gets its escape."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+@app.command()
+def ask(
+    question: Annotated[str, typer.Argument(help="In quotes.")],
+    documents: Annotated[list[Path], typer.Argument(help="Text and Markdown files, or folders of them.")],
+    model: Model = None,
+    as_json: AsJson = False,
+    html: Annotated[Path | None, typer.Option(help="Also write the explanation page here.")] = None,
+    precision: Precision = "auto",
+) -> None:
+    """Answer a question from your own documents."""
+    from amgn.data.dropped import report_dropped
+    from amgn.data.records import parse_question
+    from amgn.documents import Collection
+    from amgn.explain import terminal
+
+    with exit_on_user_error():
+        parse_question(question)
+        if html:
+            _refuse_to_replace_page(html)
+        collection = Collection.read(documents)
+        if collection.skipped:
+            print(f"files passed over, not being .txt or .md: {collection.skipped:,}", file=sys.stderr)
+        prediction = _explain(collection.example(question), model, precision, html).prediction
+    if any(prediction.dropped):
+        print(report_dropped([prediction.dropped]), file=sys.stderr)
+    _show(terminal.as_json(question, prediction) if as_json else terminal.as_text(prediction))
+
+
+@app.command()
+def explain(
+    file: Data,
+    id: Annotated[str, typer.Option(help="The question's id, or its position from 0 if it has none.")],
+    out: Annotated[Path, typer.Option(help="Where to write the page.")],
+    model: Model = None,
+    precision: Precision = "auto",
+) -> None:
+    """Write one question's answer, evidence, chain and attention as an HTML page."""
+    from amgn.data.files import read
+    from amgn.data.records import parse_unlabelled
+    from amgn.explain import terminal
+
+    with exit_on_user_error():
+        _refuse_to_replace_page(out)
+        found = list(
+            filter(None, read(file, lambda at, record: parse_unlabelled(at, record) if at == id else None))
+        )
+        if not found:
+            raise UserError(f"{file} has no question with the id {id!r:.80}")
+        prediction = _explain(found[0], model, precision, out).prediction
+    _show(terminal.as_text(prediction))
 
 
 @app.command()
 def predict(
-    file: Annotated[str, typer.Argument(help=_DATA)],
+    file: Data,
     out: Annotated[Path, typer.Option(help="Where to write the predictions.", dir_okay=False)],
-    model: Annotated[Path, typer.Option(help="The --out folder of a finished amgn-train.")],
+    model: Model = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Only the first N questions.")] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Questions that the reader takes at once.")] = 8,
+    precision: Precision = "auto",
 ) -> None:
-    """Write answers and supporting facts in HotpotQA's official format."""
-    from amgn.atomic import atomic_path
-    from amgn.data.dropped import report_dropped
-    from amgn.data.example import parse_unlabelled
-    from amgn.data.files import read
-    from amgn.metrics import Submission
-    from amgn.progress import progress
+    """Write answers and supporting facts in the data set's official format. A stopped run resumes."""
+    from amgn.data.submission import is_submission
+    from amgn.memory import keep_freed_memory
+    from amgn.predict_file import predict_file
 
     with exit_on_user_error():
-        _refuse_to_replace(out)
-        # A first pass finds a bad record now, and not after an hour's work.
-        total = sum(1 for _ in read(file, parse_unlabelled, limit=limit))
-        from amgn.pipeline import Pipeline
-
-        pipeline = Pipeline.from_pretrained(model)
-        with atomic_path(out) as partial, progress("predicting", total) as bar:
-            examples = read(file, parse_unlabelled, limit=limit)
-            predictions = list(pipeline.predict(examples, batch_size, bar.update))
-            answers = {p.id: p.answer for p in predictions}
-            partial.write_text(Submission(answers, {p.id: p.supporting_facts for p in predictions}).to_json())
-        print(report_dropped(p.dropped for p in predictions), file=sys.stderr)
+        _refuse_to_replace(out, "a prediction file", is_submission)
+        keep_freed_memory()
+        predict_file(file, out, model, precision=precision, limit=limit, batch_size=batch_size)
 
 
 @app.command()
 def evaluate(
     predictions: Annotated[Path, typer.Argument(help="A prediction file in the official format.")],
-    gold: Annotated[str, typer.Argument(help=_DATA)],
+    gold: Data,
     as_json: Annotated[bool, typer.Option("--json", help="Print fractions as JSON.")] = False,
+    aliases: Annotated[Path | None, typer.Option(help="2WikiMultihopQA's id_aliases.json.")] = None,
 ) -> None:
-    """Score predictions as HotpotQA's official script does, overall and by question type."""
+    """Score predictions by the data set's own rules, overall and by question type."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     from amgn import metrics
-    from amgn.data.example import parse_labels
-    from amgn.data.files import read
+    from amgn.data.gold import read_labels, shared_convention
+    from amgn.data.submission import Submission
 
     with exit_on_user_error():
-        submission = metrics.Submission.load(predictions)
-        labels = dict(read(gold, lambda id, record: (id, parse_labels(record))))
+        submission, labels = Submission.load(predictions), read_labels(gold, aliases)
         if labels.keys().isdisjoint([*submission.answer, *submission.sp]):
             raise UserError(f"no id in {predictions} is a question of {gold}")
+        convention = shared_convention((label.convention for label in labels.values()), gold)
+        if (convention == "musique") != (submission.convention == "musique"):
+            raise UserError(f"only one of {predictions} and {gold} is in MuSiQue's format")
     if missing := sum(id not in submission.answer or id not in submission.sp for id in labels):
         print(f"{missing:,} of {len(labels):,} questions lack a prediction and score zero", file=sys.stderr)
+    if convention != "hotpotqa":
+        print(
+            "joint is answer times support, as in HotpotQA, and not an official figure here", file=sys.stderr
+        )
     overall, by_type = metrics.evaluate(submission, labels), metrics.evaluate_by_type(submission, labels)
     if as_json:
         print(json.dumps({**overall, "by_type": by_type}, indent=2))

@@ -43,10 +43,20 @@ class EncoderConfig(Settings):
     encoder: str = Field(default="FacebookAI/roberta-large", min_length=1)
     max_length: int = Field(default=512, ge=32)
     attention_dropout: Probability | None = None  # None keeps the encoder's own.
+    hidden_dropout: Probability | None = None
+    adapter_rank: Positive | None = None  # None trains every weight.
+
+    @model_validator(mode="after")
+    def _adapters_have_a_base(self) -> Self:
+        if self.adapter_rank and self.encoder == SCRATCH:
+            raise ValueError("adapter_rank needs a pretrained encoder")
+        return self
 
 
 class SelectorConfig(EncoderConfig):
+    kind: Literal["single", "two-hop"] = "single"
     top_k: Positive = 3
+    coverage: float = Field(default=1.0, gt=0, le=1)  # Two-hop: stop short of top_k when this sure.
 
 
 class GraphConfig(Settings):

@@ -1,38 +1,61 @@
 """Logits -> an answer in the original text, and its supporting facts."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from amgn.config import ReaderConfig
-from amgn.data.example import Example, Fact
+from amgn.data.example import Example
 from amgn.data.features import ANSWER_TYPES, Features
+from amgn.data.nodes import Nodes
 from amgn.nn.output import ReaderOutput
+from amgn.prediction import Evidence, Prediction, Quote
+
+Pairs = Mapping[frozenset[int], float]
+
+_SELECTOR_WEIGHT = 1.0
+_TINY = 1e-12
 
 
-@dataclass(frozen=True)
-class Prediction:
-    id: str
-    answer: str
-    supporting_facts: tuple[Fact, ...]
-    paragraphs: tuple[str, ...]  # The titles that the reader was given.
-    dropped: tuple[int, ...]  # Counts named by `features.DROPPED`.
+def decode(
+    example: Example,
+    features: Features,
+    output: ReaderOutput,
+    config: ReaderConfig,
+    pairs: Pairs | None = None,
+) -> Prediction:
+    """`output` is one question's: (L,), (L,), (3,), (S,), with any padding. `pairs` are the selector's."""
+    nodes = Nodes(example, features)
+    paragraphs = [sentence["paragraph"] for sentence in nodes.sentences]
+    logits = output.support[: len(paragraphs)]
+    probabilities = logits.sigmoid().tolist()
+    cited = _cite(logits.tolist(), probabilities, paragraphs, config, pairs or {})
+    evidence = tuple(Evidence(**nodes.sentences[s], probability=probabilities[s]) for s in cited)
 
-
-def decode(example: Example, features: Features, output: ReaderOutput, config: ReaderConfig) -> Prediction:
-    """`output` is one question's: (L,), (L,), (3,), (S,), with any padding."""
-    answer = ANSWER_TYPES[int(output.answer_type.argmax())]
+    kinds = output.answer_type.softmax(0)
+    answer, confidence, source = ANSWER_TYPES[int(kinds.argmax())], float(kinds.max()), None
     if answer == "span":
         first, last = _best_span(features, output.start, output.end, config.max_answer_tokens)
-        text = example.paragraphs[features.token_paragraph[first]].layout()[0]
-        answer = text[features.char_start[first] : features.char_end[last]].strip()
+        source = Quote(**nodes.span(first, last))
+        answer = source.text
+        confidence *= float(output.start.softmax(0)[first] * output.end.softmax(0)[last])
 
-    paragraphs = [features.token_paragraph[start] for start in features.sentence_start]
-    cited = _cite(output.support[: len(paragraphs)].sigmoid().tolist(), paragraphs, config)
-    facts = [(example.paragraphs[paragraphs[s]].title, features.sentence_index[s]) for s in cited]
-    titles = tuple(example.paragraphs[p].title for p in dict.fromkeys(paragraphs))
-    return Prediction(example.id, answer, tuple(dict.fromkeys(facts)), titles, tuple(features.dropped))
+    read = tuple(dict.fromkeys(paragraphs))
+    return Prediction(
+        id=example.id,
+        answer=answer,
+        supporting_facts=tuple(
+            dict.fromkeys(example.paragraphs[e.paragraph].cite(e.sentence) for e in evidence)
+        ),
+        paragraphs=tuple(example.paragraphs[p].title for p in read),
+        dropped=tuple(features.dropped),
+        paragraph_indices=read,
+        confidence=confidence,
+        evidence=evidence,
+        source=source,
+    )
 
 
 def _best_span(features: Features, start: Tensor, end: Tensor, max_tokens: int) -> tuple[int, int]:
@@ -47,16 +70,26 @@ def _best_span(features: Features, start: Tensor, end: Tensor, max_tokens: int) 
     return best // last.shape[1], int(last.flatten()[best])
 
 
-def _cite(probabilities: list[float], paragraphs: list[int], config: ReaderConfig) -> list[int]:
+def _cite(
+    logits: list[float], probabilities: list[float], paragraphs: list[int], config: ReaderConfig, pairs: Pairs
+) -> list[int]:
     """The sentence nodes over the threshold, and always the best one.
 
     With `cited_paragraphs`, exactly that many paragraphs are cited: each by at least its best sentence.
+    If that is two, a selector that scores pairs has a say in which.
     """
     best: dict[int, int] = {}
-    for node in sorted(range(len(paragraphs)), key=lambda node: -probabilities[node]):
+    for node in sorted(range(len(paragraphs)), key=lambda node: -logits[node]):
         best.setdefault(paragraphs[node], node)
-    certain = list(best.values())[: config.cited_paragraphs or 1]
     allowed = list(best)[: config.cited_paragraphs]
+    votes = {
+        pair: _SELECTOR_WEIGHT * math.log(probability + _TINY) + sum(logits[best[p]] for p in pair)
+        for pair, probability in pairs.items()
+        if pair <= best.keys()
+    }
+    if config.cited_paragraphs == 2 and votes:
+        allowed = list(max(votes, key=votes.__getitem__))
+    certain = [best[p] for p in allowed[: config.cited_paragraphs or 1]]
     return [
         node
         for node, probability in enumerate(probabilities)

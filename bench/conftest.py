@@ -18,8 +18,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--graphs", type=Path, help="Saved graphs (.npz, .npy) or a HotpotQA file; else generated."
     )
-    group.addoption("--data", help="Labelled questions, for the prediction and preparation benchmarks.")
-    group.addoption("--model", type=Path, help="A trained model for the prediction benchmark.")
+    group.addoption(
+        "--data", help="Labelled questions, for the benchmarks of prediction, commands and preparation."
+    )
+    group.addoption("--model", type=Path, help="A trained model for prediction and the commands.")
     group.addoption("--results", type=Path, help="Where to write; bench/results/MACHINE by default.")
     group.addoption(
         "--strict-targets", action="store_true", help="Fail if a speed or memory target is missed."

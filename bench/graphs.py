@@ -63,9 +63,9 @@ def load(path: Path, limit: int = 1024) -> Tensor:
 def _from_questions(path: Path, limit: int) -> Tensor:
     """The gold paragraphs and one distractor of each question, with rule mentions."""
     from amgn.data.batch import collate
-    from amgn.data.example import parse_labelled
     from amgn.data.featurize import Featurizer
     from amgn.data.files import read
+    from amgn.data.records import parse_labelled
     from amgn.nn.encoder import load_tokenizer
 
     config = GraphConfig(mentions="rules")

@@ -169,7 +169,7 @@ def _plain(rows: list[Row]) -> str:
 def _machine(folder: Path, docs: Path) -> Iterable[str]:
     suites = {
         name: _read(folder / f"{name}.csv")
-        for name in ("hop", "sweep", "growth", "layers", "model", "prepare")
+        for name in ("hop", "sweep", "growth", "layers", "model", "commands", "prepare")
     }
     stamp = next((rows[0] for rows in suites.values() if rows), None)
     if stamp is None:
@@ -189,6 +189,8 @@ def _machine(folder: Path, docs: Path) -> Iterable[str]:
     if suites["layers"]:
         yield from ("### Fused layers, with backward", _layers(suites["layers"]))
     yield from _model(suites["model"])
+    if suites["commands"]:
+        yield from ("### Commands, with start-up", _plain(suites["commands"]))
     if suites["prepare"]:
         yield from ("### Preparation", _plain(suites["prepare"]))
 

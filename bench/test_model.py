@@ -131,14 +131,14 @@ def test_training_step(benchmark: Any, results: Results, rehearse: bool) -> None
 def test_prediction(benchmark: Any, results: Results, rehearse: bool, request: pytest.FixtureRequest) -> None:
     pytest.importorskip("spacy")
     pytest.importorskip("ijson")
-    from amgn.data.example import parse_unlabelled
     from amgn.data.featurize import Featurizer
     from amgn.data.files import read
+    from amgn.data.records import parse_unlabelled
     from amgn.data.tokens import PairEncoder
     from amgn.decode import decode
     from amgn.nn.encoder import scratch_tokenizer
     from amgn.pipeline import Pipeline
-    from amgn.selector import Selector
+    from amgn.selectors.single import SingleSelector
 
     data = request.config.getoption("data") or str(files("amgn") / "sample/train.json")
     examples = list(read(data, parse_unlabelled, limit=8))
@@ -150,7 +150,7 @@ def test_prediction(benchmark: Any, results: Results, rehearse: bool, request: p
         tokenizer = scratch_tokenizer(p.layout()[0] for e in examples for p in e.paragraphs).backend_tokenizer
         pipeline = Pipeline(
             recipe,
-            Selector(recipe.selector, synthetic.architecture(name), pretrained=False).to(DEVICE).eval(),
+            SingleSelector(recipe.selector, synthetic.architecture(name), pretrained=False).to(DEVICE).eval(),
             PairEncoder(tokenizer, recipe.selector.max_length),
             AMGNReader(recipe.reader, recipe.graph, synthetic.architecture(name), pretrained=False).to(
                 DEVICE
@@ -158,11 +158,11 @@ def test_prediction(benchmark: Any, results: Results, rehearse: bool, request: p
             Featurizer(tokenizer, recipe.reader.max_length, recipe.graph),
             DEVICE,
         )
-    chosen, reader = pipeline.select(examples), pipeline.reader
+    chosen, reader = [selection.paragraphs for selection in pipeline.select(examples)], pipeline.reader
     rows = list(map(pipeline.featurize, examples, chosen))
     batch = collate(rows, reader.graph, DEVICE)
     error = _parity(reader, _on_the_reference(reader), batch)
-    outputs = pipeline.read(rows)
+    outputs = [output for output, _ in pipeline.read(rows)]
     runs: dict[str, Run] = {
         "whole": lambda: list(pipeline.predict(examples)),
         "selector": lambda: pipeline.select(examples),

@@ -6,14 +6,17 @@ from importlib.resources import files
 
 import torch
 from hypothesis import strategies as st
+from transformers import BertModel
 
-from amgn.data.example import parse_labelled
 from amgn.data.featurize import Featurizer
+from amgn.data.records import parse_labelled
 from amgn.nn.encoder import load_architecture, scratch_tokenizer
 from amgn.readers.amgn import AMGNReader
+from amgn.selectors import SELECTORS
 from amgn_train.recipe import load_recipe
 
 TRAIN, DEV = (str(files("amgn") / f"sample/{name}.json") for name in ("train", "dev"))
+NOTES = str(files("amgn") / "sample/notes")
 CPU = torch.device("cpu")
 
 
@@ -24,6 +27,17 @@ def records(path=TRAIN):
 
 def examples(path=TRAIN):
     return [parse_labelled(record["_id"], record) for record in records(path)]
+
+
+def columnar(record):
+    titles, sentences = zip(*record["context"], strict=True)
+    fact_titles, indices = zip(*record["supporting_facts"], strict=True)
+    return {
+        **{key: record[key] for key in ("question", "answer", "type")},
+        "id": record["_id"],
+        "context": {"title": list(titles), "sentences": list(sentences)},
+        "supporting_facts": {"title": list(fact_titles), "sent_id": list(indices)},
+    }
 
 
 @cache
@@ -48,6 +62,19 @@ def features(*settings):
 def reader(recipe):
     torch.manual_seed(0)
     return AMGNReader(recipe.reader, recipe.graph, load_architecture(recipe.reader), pretrained=False)
+
+
+def selector(recipe):
+    torch.manual_seed(0)
+    config = recipe.selector
+    return SELECTORS[config.kind](config, load_architecture(config), pretrained=False)
+
+
+def save_encoder(folder):
+    """A random encoder that stands in for a pretrained one."""
+    torch.manual_seed(0)
+    for part in (BertModel(load_architecture(load_recipe("tiny").reader)), tokenizer()):
+        part.save_pretrained(folder)
 
 
 _pieces = st.sampled_from(

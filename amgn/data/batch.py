@@ -8,18 +8,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from amgn.config import GraphConfig
-from amgn.data.features import Features, Pair
+from amgn.data.features import Features
 
 
 class TokenBatch(NamedTuple):
     input_ids: Tensor  # (B, L)
     type_ids: Tensor  # (B, L)
     mask: Tensor  # (B, L) bool
-
-
-class PairBatch(NamedTuple):
-    tokens: TokenBatch
-    relevant: Tensor  # (B,)
 
 
 class Batch(NamedTuple):
@@ -36,13 +31,9 @@ def _pad(rows: Sequence[list[int]], value: int) -> Tensor:
     return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value)
 
 
-def _tokens(rows: Sequence[Features] | Sequence[Pair], device: torch.device) -> TokenBatch:
-    ids = _pad([row.input_ids for row in rows], -1).to(device)
-    return TokenBatch(ids, _pad([row.type_ids for row in rows], 0).to(device), ids >= 0)
-
-
-def collate_pairs(rows: Sequence[Pair], device: torch.device) -> PairBatch:
-    return PairBatch(_tokens(rows, device), torch.tensor([row.relevant for row in rows], device=device))
+def collate_tokens(ids: Sequence[list[int]], types: Sequence[list[int]], device: torch.device) -> TokenBatch:
+    padded = _pad(ids, -1).to(device)
+    return TokenBatch(padded, _pad(types, 0).to(device), padded >= 0)
 
 
 def collate(rows: Sequence[Features], graph: GraphConfig, device: torch.device) -> Batch:
@@ -61,7 +52,8 @@ def collate(rows: Sequence[Features], graph: GraphConfig, device: torch.device) 
     question = span_mask(torch.tensor([row.question for row in rows]), context.shape[1])
     answer = torch.tensor([row.answer for row in rows])
     tensors = (question, context, spans, edges.view(size, nodes, nodes), support, answer)
-    return Batch(_tokens(rows, device), *(tensor.to(device) for tensor in tensors))
+    tokens = collate_tokens([row.input_ids for row in rows], [row.type_ids for row in rows], device)
+    return Batch(tokens, *(tensor.to(device) for tensor in tensors))
 
 
 def span_mask(spans: Tensor, length: int) -> Tensor:

@@ -36,12 +36,3 @@ class Features:
     dropped: list[int]
     support: list[int] = field(default_factory=list)
     answer: list[int] = field(default_factory=lambda: [0, NO_SPAN, NO_SPAN])  # Type, first and last token.
-
-
-@dataclass
-class Pair:
-    """What the selector sees: the question and one paragraph."""
-
-    input_ids: list[int]
-    type_ids: list[int]
-    relevant: int = 0

@@ -10,23 +10,18 @@ from tokenizers import Tokenizer
 from amgn.config import GraphConfig
 from amgn.data.answers import occurrences
 from amgn.data.example import Example, Labels, Paragraph, plain_spaces
-from amgn.data.features import ANSWER_TYPES, NO_SPAN, Features, Pair
+from amgn.data.features import ANSWER_TYPES, NO_SPAN, Features
 from amgn.data.tokens import PairEncoder, Tokens
 from amgn.errors import UserError
 from amgn.graph.build import Entity, build_edges
 from amgn.graph.mentions import MentionFinder, Span
 
 
-def encode_pair(encoder: PairEncoder, example: Example, paragraph: int) -> Pair:
-    tokens = encoder(example.question, [example.paragraphs[paragraph].layout()[0]])
-    return Pair(tokens.ids, tokens.type_ids)
-
-
 class _Window:
     """The part of one paragraph that fits the encoder."""
 
     def __init__(self, index: int, paragraph: Paragraph, tokens: Tokens, positions: range) -> None:
-        self.index, self.title, self.positions = index, paragraph.title, positions
+        self.index, self.cite, self.positions = index, paragraph.cite, positions
         text, self.sentences = paragraph.layout()
         offsets = tokens.offsets[positions.start : positions.stop]
         self._starts, self._ends = [start for start, _ in offsets], [end for _, end in offsets]
@@ -61,18 +56,19 @@ def _keep(ranks: Sequence[int], cap: int) -> list[int]:
     return sorted(sorted(range(len(ranks)), key=ranks.__getitem__)[:cap])
 
 
-def _answer(labels: Labels, windows: Sequence[_Window]) -> list[int]:
+def _answer(labels: Labels, gold: Sequence[_Window]) -> list[int]:
+    """Only the `gold` paragraphs are searched: a match in a distractor is a coincidence."""
     if (word := labels.answer.strip().lower()) in ANSWER_TYPES[1:]:
         return [ANSWER_TYPES.index(word), NO_SPAN, NO_SPAN]
     candidates = []
-    for window in windows:
-        indices = [index for title, index in labels.facts if title == window.title]
-        supporting = [window.sentences[index] for index in indices if index in window.sentences]
-        for start, end, whole, same_case in occurrences(labels.answer, window.text):
-            # A match in a distractor is a coincidence, not the answer.
-            if indices and (tokens := window.tokens(start, end)):
-                supported = any(a < end and start < b for a, b in supporting)
-                candidates.append(((whole, supported, same_case), [0, tokens[0], tokens[-1]]))
+    for window in gold:
+        supporting = [span for s, span in window.sentences.items() if window.cite(s) in labels.facts]
+        for answer in (labels.answer, *labels.aliases):
+            for start, end, whole, same_case in occurrences(answer, window.text):
+                if tokens := window.tokens(start, end):
+                    supported = any(a < end and start < b for a, b in supporting)
+                    merit = whole, answer == labels.answer, supported, same_case
+                    candidates.append((merit, [0, tokens[0], tokens[-1]]))
     return max(candidates, key=lambda c: c[0])[1] if candidates else [0, NO_SPAN, NO_SPAN]
 
 
@@ -141,8 +137,9 @@ class Featurizer:
             ],
         )
         if example.labels:
-            facts, nodes = set(example.labels.facts), [(s.window.title, s.index) for s in sentences]
+            facts, nodes = set(example.labels.facts), [s.window.cite(s.index) for s in sentences]
             features.support = [int(node in facts) for node in nodes]
-            features.answer = _answer(example.labels, windows)
+            gold = example.gold()
+            features.answer = _answer(example.labels, [window for window in windows if window.index in gold])
             features.dropped[-2:] = int(features.answer[:2] == [0, NO_SPAN]), len(facts - set(nodes))
         return features

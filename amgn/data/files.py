@@ -1,4 +1,4 @@
-"""Streaming records from JSON, JSON Lines, Parquet or the Hugging Face hub."""
+"""Streaming records from JSON, JSON Lines, Parquet, Arrow or the Hugging Face hub."""
 
 import codecs
 import json
@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 
 import ijson
 
-from amgn.data.example import record_id
+from amgn.data.records import record_id
 from amgn.errors import UserError
 
 T = TypeVar("T")
 
+_ARROW_FILE, _ARROW_STREAM = b"ARROW1", b"\xff\xff\xff\xff"
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<config>[\w.-]+))?:(?P<split>\w+)")
 
 
@@ -52,6 +53,8 @@ def _records(source: str) -> Iterator[Any]:
             f"{source}: no such file. Name a hub data set as OWNER/NAME[:CONFIG]:SPLIT, "
             "for example hotpotqa/hotpot_qa:distractor:train."
         )
+    if path.is_dir():
+        return _saved_records(path)
     if not path.is_file():
         raise UserError(f"{source} is not a regular file")
     with path.open("rb") as file:
@@ -60,6 +63,8 @@ def _records(source: str) -> Iterator[Any]:
         raise UserError(f"{source} is a Git LFS pointer, not the data. Run `git lfs pull` to fetch it.")
     if head.startswith((b"\x1f\x8b", b"PK\x03\x04")):
         raise UserError(f"{source} is compressed. Unpack it first.")
+    if head.startswith((_ARROW_FILE, _ARROW_STREAM)):
+        return _arrow_records(path, head)
     return _parquet_records(path) if head.startswith(b"PAR1") else _json_records(path, head)
 
 
@@ -96,6 +101,38 @@ def _parquet_records(path: Path) -> Iterator[Any]:
             yield from batch.to_pylist()
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is a damaged or cut-off Parquet file: {error}") from None
+
+
+def _arrow_records(path: Path, head: bytes) -> Iterator[Any]:
+    import pyarrow
+
+    try:
+        open_table = pyarrow.ipc.open_file if head.startswith(_ARROW_FILE) else pyarrow.ipc.open_stream
+        with pyarrow.memory_map(str(path)) as file:
+            for batch in open_table(file).read_all().to_batches(max_chunksize=256):
+                batch.validate(full=True)  # Arrow itself trusts a file's offsets.
+                yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{path} is a damaged or cut-off Arrow file: {error}") from None
+
+
+def _saved_records(folder: Path) -> Iterator[Any]:
+    """What `datasets` wrote with `save_to_disk`."""
+    if not any((folder / name).is_file() for name in ("state.json", "dataset_dict.json")):
+        raise UserError(f"{folder} is a folder that save_to_disk did not write. Name a file in it.")
+    import datasets
+
+    try:
+        saved = datasets.load_from_disk(str(folder.resolve()))
+    except (OSError, ValueError, KeyError, IndexError) as error:
+        raise UserError(f"{folder} is a damaged or incomplete saved data set: {error}") from None
+    if isinstance(saved, datasets.DatasetDict):
+        if len(saved) != 1:
+            raise UserError(
+                f"{folder} holds several splits. Name one: {', '.join(str(folder / s) for s in saved)}"
+            )
+        (saved,) = saved.values()
+    yield from saved.with_format(None)
 
 
 def _hub_records(source: str, name: str, config: str | None, split: str) -> Iterator[Any]:

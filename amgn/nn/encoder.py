@@ -1,11 +1,13 @@
 """Loading Hugging Face encoders, and calling them alike."""
 
 import inspect
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import (
     AutoConfig,
@@ -19,9 +21,10 @@ from transformers.utils import logging
 
 from amgn.config import SCRATCH, EncoderConfig
 from amgn.data.batch import TokenBatch
-from amgn.errors import UserError
+from amgn.errors import UserError, printable
 
 _SCRATCH_VOCABULARY = 2000
+_WEIGHTS = "model.safetensors"
 
 
 @contextmanager
@@ -80,24 +83,38 @@ def load_architecture(config: EncoderConfig) -> PreTrainedConfig:
         raise UserError(
             f"max_length is {config.max_length}, but {config.encoder} reads at most {limit} tokens"
         )
-    if config.attention_dropout is not None:
-        for name in ("attention_probs_dropout_prob", "attention_dropout"):
-            if hasattr(architecture, name):
-                setattr(architecture, name, config.attention_dropout)
+    for rate, names in (
+        (config.attention_dropout, ("attention_probs_dropout_prob", "attention_dropout")),
+        (config.hidden_dropout, ("hidden_dropout_prob", "dropout")),
+    ):
+        for name in names:
+            if rate is not None and hasattr(architecture, name):
+                setattr(architecture, name, rate)
     return architecture
 
 
-def build(auto_class: Any, architecture: PreTrainedConfig, weights: str | None) -> PreTrainedModel:
-    """A float32 model with the pretrained `weights`, or with random ones."""
-    if weights in (None, SCRATCH):
+def build(
+    auto_class: Any, config: EncoderConfig, architecture: PreTrainedConfig, pretrained: bool
+) -> PreTrainedModel:
+    """A float32 model. Its weights are random unless `pretrained`, or needed beneath adapters."""
+    if config.encoder == SCRATCH or not (pretrained or config.adapter_rank):
         return auto_class.from_config(architecture, dtype="float32")
-    with loading(str(weights)):
+    with loading(config.encoder):
+        here = Path(config.encoder).is_dir() or isinstance(
+            try_to_load_from_cache(config.encoder, _WEIGHTS), str
+        )
+        if not here:
+            print(f"fetching {printable(config.encoder)} from the Hugging Face hub", file=sys.stderr)
         return auto_class.from_pretrained(
-            weights, config=architecture, dtype="float32", ignore_mismatched_sizes=True
+            config.encoder,
+            config=architecture,
+            dtype="float32",
+            ignore_mismatched_sizes=True,
+            local_files_only=here and not pretrained,  # Answering need not wait for a network.
         )
 
 
-def run(model: PreTrainedModel, tokens: TokenBatch) -> Any:
+def run(model: PreTrainedModel, tokens: TokenBatch, **options: Any) -> Any:
     """The model's output for (B, L) tokens."""
     inputs = {
         "input_ids": tokens.input_ids.masked_fill(~tokens.mask, model.config.pad_token_id or 0),
@@ -106,4 +123,4 @@ def run(model: PreTrainedModel, tokens: TokenBatch) -> Any:
     takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
     if takes_types and getattr(model.config, "type_vocab_size", 0) > 1:
         inputs["token_type_ids"] = tokens.type_ids
-    return model(**inputs)
+    return model(**inputs, **options)

@@ -18,6 +18,14 @@ class ReaderOutput(NamedTuple):
     support: Tensor  # (B, S)
 
 
+class Attention(NamedTuple):
+    """The weights of one graph update, summed over its relations."""
+
+    hop: int
+    group: str
+    weights: Tensor  # (..., N, N), receiver then sender
+
+
 def joint_loss(output: ReaderOutput, batch: Batch, support_weight: float) -> Tensor:
     """(B,): one loss a question, so that a mean does not depend on how a batch is split."""
     kind, start, end = batch.answer.unbind(1)

@@ -7,6 +7,7 @@ import pytest
 
 from amgn import Pipeline
 from amgn.data.example import is_blank
+from amgn.data.files import read
 from amgn_kernels.backends import cpp
 from tests import samples
 
@@ -131,7 +132,64 @@ def test_doctor_passes_a_right_backend_and_fails_a_wrong_one(amgn_command, monke
 
 
 def test_help_and_evaluate_do_not_load_torch():
-    code = (
-        "import sys, amgn.cli, amgn.metrics, amgn.data.files, amgn_train.cli; print('torch' in sys.modules)"
-    )
+    code = "import sys, amgn.cli, amgn.metrics, amgn.data.gold, amgn_train.cli; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_a_stopped_run_keeps_its_work_but_never_stale_answers(predict, model, tmp_path, monkeypatch):
+    records, select, seen = samples.records(), Pipeline.select, []
+    changed = [records[0] | {"context": [["Other", ["Only this."]]]}, *records[1:]]
+    expected = predict(changed)
+    (tmp_path / "out.json").unlink()
+
+    def stop_once(self, examples):
+        seen.append([example.id for example in examples])
+        if len(seen) == 2:
+            raise KeyboardInterrupt
+        return select(self, examples)
+
+    monkeypatch.setattr(Pipeline, "select", stop_once)
+    assert predict(records, "--batch-size", 1, fails="stopped after 8 questions") is None
+    journal = (tmp_path / "out.json.unfinished").read_bytes()
+    assert predict(changed) == expected and seen[2] == ["train-1", *seen[1]]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.json", "out.json"]
+
+    (tmp_path / "out.json.unfinished").write_bytes(journal)
+    other = shutil.copytree(model, tmp_path / "other") / "config.json"
+    other.write_text(other.read_text().replace('"top_k": 3', '"top_k": 2'))
+    predict(records, folder=other.parent)
+    assert len(seen[3]) == len(records)
+
+
+def test_a_hub_name_is_fetched_but_a_mistyped_folder_is_not(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: {"owner/name": model}[name])
+    monkeypatch.chdir(tmp_path)
+    assert Pipeline.from_pretrained("owner/name").config.reader.encoder == "scratch"
+    (tmp_path / "owner").mkdir()
+    with pytest.raises(ValueError, match="not a finished model"):
+        Pipeline.from_pretrained("owner/name")
+
+
+@pytest.mark.parametrize("name", ["2wiki_{}.json", "musique_{}.jsonl"])
+def test_other_data_sets_train_predict_and_score(real_data, train, amgn_command, tmp_path, name):
+    dev, out = tmp_path / "dev.json", tmp_path / "out.json"
+    dev.write_text(json.dumps(list(read(real_data / name.format("dev"), lambda _, r: r, limit=6))))
+    options = [
+        "--train",
+        real_data / name.format("train"),
+        "--dev",
+        dev,
+        "--limit",
+        8,
+        "--out",
+        tmp_path / "model",
+    ]
+    trained = json.loads(
+        train(*options, "--set", "selector.kind=two-hop", "--set", "reader.support_threshold=0").stdout
+    )
+    for _ in range(2):  # The second run replaces the first's file.
+        amgn_command("predict", dev, "--model", tmp_path / "model", "--out", out)
+    assert out.read_text() == (tmp_path / "model/dev_predictions.json").read_text()
+    assert ('"evidence"' if "2wiki" in name else '"predicted_support_idxs"') in out.read_text()
+    scores = json.loads(amgn_command("evaluate", out, dev, "--json").stdout)
+    assert scores["sp_f1"] == trained["sp_f1"] > 0 and scores["by_type"]

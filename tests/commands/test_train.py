@@ -136,8 +136,8 @@ def test_a_model_in_format_1_gives_the_logits_that_it_gave_when_saved():
     pipeline = Pipeline.from_pretrained(SAVED / "format-1/model", "cpu")
     example = samples.examples(SAVED / "format-1/questions.json")[0]
     expected = json.loads((SAVED / "format-1/expected.json").read_text())
-    assert pipeline.select([example]) == [expected["selected"]]
-    (output,) = pipeline.read([pipeline.featurize(example, expected["selected"])])
+    assert pipeline.select([example])[0].paragraphs == expected["selected"]
+    ((output, _),) = pipeline.read([pipeline.featurize(example, expected["selected"])])
     for name, logits in output._asdict().items():
         assert logits.tolist() == pytest.approx(expected[name], rel=1e-4, abs=1e-4)
 
@@ -145,7 +145,9 @@ def test_a_model_in_format_1_gives_the_logits_that_it_gave_when_saved():
 def test_a_checkpoint_in_format_1_resumes(train, tmp_path):
     saved = SAVED / "format-1"
     out = shutil.copytree(saved / "stopped", tmp_path / "run")
-    log = train("--recipe", saved / "recipe.toml", "--train", saved / "questions.json", "--out", out).stderr
+    command = ["--recipe", saved / "recipe.toml", "--train", saved / "questions.json", "--out", out]
+    train(*command, "--set", "selector.kind=two-hop", fails="selector.kind is 'single' there")
+    log = train(*command).stderr
     assert "reader: resuming after step 2" in log
     found, expected = (load_file(path / "model.safetensors") for path in (out, saved / "model"))
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)

@@ -3,8 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from amgn.data.dropped import report_dropped
-from amgn.data.example import is_blank, parse_labelled, parse_unlabelled
+from amgn.data.example import is_blank
 from amgn.data.features import DROPPED, NO_SPAN
+from amgn.data.records import parse_labelled, parse_unlabelled
 from amgn.data.tokens import share
 from tests import samples
 

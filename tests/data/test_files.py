@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from amgn.data.example import parse_labelled, parse_unlabelled
 from amgn.data.files import read
+from amgn.data.records import parse_labelled, parse_unlabelled
 from amgn.errors import UserError
 from tests import samples
 
@@ -24,17 +24,6 @@ def load(tmp_path):
     return load
 
 
-def columnar(record):
-    titles, sentences = zip(*record["context"], strict=True)
-    fact_titles, indices = zip(*record["supporting_facts"], strict=True)
-    return {
-        **{key: record[key] for key in ("question", "answer", "type")},
-        "id": record["_id"],
-        "context": {"title": list(titles), "sentences": list(sentences)},
-        "supporting_facts": {"title": list(fact_titles), "sent_id": list(indices)},
-    }
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("layout", ["array", "indented", "lines", "columnar", "after blank lines"])
 def test_every_way_of_saving_reads_alike(load, layout, encoding):
@@ -44,7 +33,7 @@ def test_every_way_of_saving_reads_alike(load, layout, encoding):
         "array": json.dumps(records, ensure_ascii=False),
         "indented": json.dumps(records, indent=4).replace("\n", "\r\n"),
         "lines": "\r\n\r\n".join(json.dumps(record, ensure_ascii=False) for record in records) + "\r\n",
-        "columnar": "\n".join(json.dumps(columnar(record)) for record in records),
+        "columnar": "\n".join(json.dumps(samples.columnar(record)) for record in records),
         "after blank lines": "\n \n" + json.dumps(records),
     }[layout]
     assert load(text.encode(encoding)) == [parse_labelled(record["_id"], record) for record in records]
@@ -53,7 +42,7 @@ def test_every_way_of_saving_reads_alike(load, layout, encoding):
 def test_parquet_and_the_hub(tmp_path, monkeypatch):
     import datasets
 
-    table = pyarrow.Table.from_pylist([columnar(record) for record in samples.records()])
+    table = pyarrow.Table.from_pylist([samples.columnar(record) for record in samples.records()])
     pyarrow.parquet.write_table(table, tmp_path / "data")
     assert list(read(tmp_path / "data", parse_labelled)) == samples.examples()
 

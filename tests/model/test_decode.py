@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from amgn.config import ReaderConfig
-from amgn.data.example import is_blank, parse_unlabelled
+from amgn.data.example import is_blank
+from amgn.data.records import parse_unlabelled
 from amgn.decode import decode
 from amgn.nn.output import ReaderOutput
 from tests import samples

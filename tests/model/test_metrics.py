@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 from amgn import metrics
 from amgn.cli import app
 from amgn.data.example import Labels
+from amgn.data.submission import Submission
 from tests import samples
 
 
@@ -29,7 +30,7 @@ def test_a_worked_case():
         "partly": Labels("the red fox", (("A", 0), ("B", 1)), "bridge"),
         "missing": Labels("no", (("A", 0),), "comparison"),
     }
-    submission = metrics.Submission(
+    submission = Submission(
         {"partly": "A Fox!", "extra": "x"}, {"partly": (("A", 0), ("A", 0), ("A", 1), ("C", 0))}
     )
     expected = [0, 2 / 3, 1, 1 / 2, 0, 2 / 5, 1 / 3, 1 / 2, 0, 2 / 7, 1 / 3, 1 / 4]

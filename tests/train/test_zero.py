@@ -48,6 +48,7 @@ def folder(tmp_path_factory):
         "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
     }
     (folder / "deepspeed.json").write_text(json.dumps(own))
+    samples.save_encoder(folder / "encoder")
     jobs.train(jobs.ADAM, ALONE, save=folder / "halfway-alone")
     done = launch("tests.train.zero_jobs", folder)
     assert done.returncode == 0, done.stderr[-6000:]
@@ -56,7 +57,8 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("name", jobs.CONFIGURATIONS)
 def test_two_ranks_match_one_process(folder, name):
-    same_maths = [s for s in jobs.CONFIGURATIONS[name] if s.startswith(("max_grad_norm", "reader."))]
+    settings = (setting.format(folder=folder) for setting in jobs.CONFIGURATIONS[name])
+    same_maths = [s for s in settings if s.startswith(("max_grad_norm", "reader.", "selector."))]
     expected, found = jobs.train([*jobs.PLAIN, *same_maths], ALONE), load_file(folder / f"{name}.safetensors")
     if not name.startswith(("bf16", "fp16")):
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)

@@ -23,7 +23,7 @@ from amgn_train.loop import Trainer
 from amgn_train.ranks import join
 from amgn_train.recipe import load_recipe
 from tests import samples
-from tests.train.stages import reader_stage
+from tests.train.stages import reader_stage, selector_stage
 
 # SGD, since Adam hides a wrong gradient scale, and for the same reason no clipping unless it is the subject.
 PLAIN = [
@@ -43,6 +43,15 @@ CONFIGURATIONS = {
     **{f"clipped-{stage}": [f"zero_stage={stage}", "max_grad_norm=0.5"] for stage in (1, 3)},
     "recomputed": ["zero_stage=3", "gradient_checkpointing=true"],
     "shared projection": ["zero_stage=3", "reader.projection=global"],
+    "adapters": ["zero_stage=2", "reader.encoder={folder}/encoder", "reader.adapter_rank=2"],
+    "two-hop adapters": [
+        *(
+            "zero_stage=3",
+            "selector.kind=two-hop",
+            "selector.encoder={folder}/encoder",
+            "selector.adapter_rank=2",
+        )
+    ],
     "own json": ["deepspeed_config={folder}/deepspeed.json"],
 }
 RESUMED = [(1, "fp32"), (2, "fp16"), (3, "fp32"), (3, "bf16")]
@@ -51,7 +60,7 @@ ADAM = [*PLAIN, "optimizer=bertadam", "reader_training.learning_rate=1e-3"]
 
 def train(settings, ranks, batches=BATCHES, resume=None, save=None):
     recipe = load_recipe("tiny", settings)
-    stage = reader_stage(recipe)
+    stage = (selector_stage if recipe.selector.kind == "two-hop" else reader_stage)(recipe)
     if resume:
         restore_weights(stage.model, resume)
     trainer = Trainer(stage, recipe, ranks)

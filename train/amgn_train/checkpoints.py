@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from amgn.checkpoint import FORMAT_VERSION, load_weights, save_tensors
 from amgn.errors import UserError
+from amgn.nn.adapters import saved_state
 from amgn_train.engine import Engine
 from amgn_train.optimizers import MOMENTS, set_step_count, step_count
 from amgn_train.ranks import Ranks
@@ -28,7 +29,8 @@ class TrainingState:
     def _moments(self) -> Iterator[tuple[str, nn.Parameter, str]]:
         for moment in () if isinstance(self.optimizer, torch.optim.SGD) else MOMENTS:
             for name, parameter in self.model.named_parameters():
-                yield f"{moment}/{name}", parameter, moment
+                if parameter.requires_grad:
+                    yield f"{moment}/{name}", parameter, moment
 
     def _fetch(self, name: str, parameter: nn.Parameter, moment: str | None) -> Tensor:
         value = self.engine.read(parameter, moment)
@@ -37,10 +39,10 @@ class TrainingState:
         return value.cpu() if self.ranks.first else torch.empty(0)
 
     def weights(self) -> dict[str, Tensor]:
-        """The model's state dict in float32, on the first rank. All ranks call this together."""
+        """The model's saved state in float32, on the first rank. All ranks call this together."""
         return {
             name: (self._fetch(name, value, None) if isinstance(value, nn.Parameter) else value.cpu()).clone()
-            for name, value in self.model.state_dict(keep_vars=True).items()
+            for name, value in saved_state(self.model).items()
         }
 
     def save(self, path: Path, step: int) -> None:

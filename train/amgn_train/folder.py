@@ -30,6 +30,7 @@ def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 class RunFolder:
     path: Path
     identity: dict[str, Any]
+    defaults: dict[str, Any]  # What a folder meant by the settings that were added since it was written.
 
     @property
     def work(self) -> Path:
@@ -47,8 +48,7 @@ class RunFolder:
                 theirs = _flat(json.loads((self.path / _RUN).read_bytes()))
             except (ValueError, AttributeError) as error:
                 raise UserError(f"{self.path / _RUN} is not the record of a run: {error}") from None
-            # Settings that the folder does not know were added since it was written.
-            ours = _flat(self.identity)
+            ours, theirs = _flat(self.identity), theirs and _flat(self.defaults) | theirs
             differences = [
                 f"{k} is {v!r} there and {ours.get(k)!r} here" for k, v in theirs.items() if ours.get(k) != v
             ]

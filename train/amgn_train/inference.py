@@ -8,10 +8,12 @@ import pyarrow
 
 from amgn import metrics
 from amgn.data.dropped import report_dropped
+from amgn.data.example import Convention
+from amgn.data.submission import Submission
 from amgn.data.tokens import PairEncoder
 from amgn.pipeline import Pipeline
 from amgn.progress import progress
-from amgn.selector import Selector
+from amgn.selectors import Selector
 from amgn_train.prepare import Preparation, Questions
 from amgn_train.ranks import Ranks
 
@@ -19,20 +21,19 @@ _CHOSEN = pyarrow.schema([("paragraphs", pyarrow.list_(pyarrow.int32()))])
 
 
 def choose_paragraphs(
-    selector: Selector, encode: PairEncoder, top_k: int, preparation: Preparation, key: str, ranks: Ranks
+    selector: Selector, encode: PairEncoder, preparation: Preparation, key: str, ranks: Ranks
 ) -> list[list[int]]:
-    """For each question, its gold paragraphs and then the selector's best distractors, up to `top_k`."""
+    """Each question's gold paragraphs, then the distractors that the selector picks, up to `top_k`."""
     questions = preparation.questions
     mine = {}
     if not all(ranks.gather(preparation.cache.has(key))):
         with progress("ranking distractors", -(-len(questions) // ranks.count), show=ranks.first) as bar:
             for chunk in questions.chunks(ranks.index, ranks.count):
                 examples = [example for _, example in chunk]
-                candidates = [e.distractors() if len(e.gold()) < top_k else [] for e in examples]
-                for (position, example), best in zip(
-                    chunk, selector.rank(encode, examples, candidates), strict=True
-                ):
-                    mine[position] = example.gold() + best[: top_k - len(example.gold())]
+                for (position, example), best in zip(chunk, selector.select(encode, examples), strict=True):
+                    gold = example.gold()
+                    others = [paragraph for paragraph in best.paragraphs if paragraph not in gold]
+                    mine[position] = gold + others[: max(selector.config.top_k - len(gold), 0)]
                 bar.update(len(chunk))
     chosen = {position: row for share in ranks.gather(mine) for position, row in share.items()}
     table = preparation.cache.table(
@@ -41,18 +42,20 @@ def choose_paragraphs(
     return table["paragraphs"].to_pylist()
 
 
-def score(model: Path, questions: Questions, ranks: Ranks) -> tuple[metrics.Submission, dict[str, Any]]:
+def score(
+    model: Path, questions: Questions, convention: Convention, ranks: Ranks
+) -> tuple[Submission, dict[str, Any]]:
     """Predict each question exactly once, and score them all."""
     pipeline = Pipeline.from_pretrained(model, ranks.device)
     with progress("scoring", len(range(ranks.index, len(questions), ranks.count)), show=ranks.first) as bar:
         mine = list(pipeline.predict(islice(questions, ranks.index, None, ranks.count), advance=bar.update))
     found = {prediction.id: prediction for share in ranks.gather(mine) for prediction in share}
     gold = {example.id: example.labels for example in questions if example.labels}
-    submission = metrics.Submission(
-        {id: found[id].answer for id in gold}, {id: found[id].supporting_facts for id in gold}
+    submission = Submission(
+        {id: found[id].answer for id in gold}, {id: found[id].supporting_facts for id in gold}, convention
     )
     ranks.say(report_dropped(prediction.dropped for prediction in found.values()))
-    selected = sum({title for title, _ in gold[id].facts} <= set(found[id].paragraphs) for id in gold)
+    selected = sum(example.is_covered_by(found[example.id].paragraph_indices) for example in questions)
     scores = {
         **metrics.evaluate(submission, gold),
         "questions": sum(ranks.gather(len(mine))),

@@ -57,7 +57,7 @@ def build_optimizer(model: Trainable, recipe: Recipe, schedule: Schedule, device
     """Biases and normalisation weights do not decay. New layers take the head rate."""
     pretrained = {parameter for module in model.pretrained() for parameter in module.parameters()}
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    for parameter in model.parameters():
+    for parameter in (p for p in model.parameters() if p.requires_grad):
         head_rate = None if parameter in pretrained else schedule.head_learning_rate
         decay = recipe.weight_decay if parameter.ndim > 1 else 0.0
         groups.setdefault((head_rate or schedule.learning_rate, decay), []).append(parameter)

@@ -15,13 +15,16 @@ from tokenizers import Tokenizer
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import amgn
-from amgn.data.example import Example, parse_labelled
-from amgn.data.features import Features, Pair
-from amgn.data.featurize import Featurizer, encode_pair
+from amgn.data.example import Convention, Example
+from amgn.data.features import Features
+from amgn.data.featurize import Featurizer
 from amgn.data.files import read
+from amgn.data.records import parse_labelled
 from amgn.data.tokens import PairEncoder
 from amgn.errors import UserError
+from amgn.locate import digest_files
 from amgn.progress import progress
+from amgn.selectors import SELECTORS
 from amgn_train.cache import Cache, Rows, fingerprint
 from amgn_train.recipe import Recipe
 from amgn_train.rows import Prepared, schema_of
@@ -34,7 +37,9 @@ _MAX_DEFAULT_WORKERS = 16
 
 def _content(example: Example) -> bytes:
     """What training reads of a question. Saved runs hold a digest of this, so its form must not change."""
-    labels = example.labels and [example.labels.answer, example.labels.facts]
+    labels: Any = example.labels and [example.labels.answer, example.labels.facts]
+    if example.labels and (example.labels.aliases or example.convention == "musique"):
+        labels += [example.labels.aliases, [p.number for p in example.paragraphs]]
     return json.dumps(
         [example.question, [[p.title, p.sentences] for p in example.paragraphs], labels]
     ).encode()
@@ -46,10 +51,13 @@ class Questions:
     def __init__(self, source: str, limit: int | None, *, unique_ids: bool) -> None:
         self._source, self._limit, self._unique_ids = source, limit, unique_ids
         digest = hashlib.sha256()
-        self._count = 0
+        self._count = self.most_gold = 0
+        self.conventions: set[Convention] = set()
         for example in self:
             digest.update(_content(example))
             self._count += 1
+            self.most_gold = max(self.most_gold, len(example.distinct(example.gold())))
+            self.conventions.add(example.convention)
         self.digest = digest.hexdigest()
 
     def __len__(self) -> int:
@@ -81,14 +89,6 @@ def _unchanged(item: T) -> T:
     return item
 
 
-def digest_files(paths: Sequence[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
-
-
 @cache
 def _code() -> list[str]:
     """Any change to the code that prepares data changes the cache's keys."""
@@ -113,22 +113,20 @@ class Preparation:
     def key(self, kind: str, *settings: Any) -> str:
         return f"{kind}-{fingerprint(self.questions.digest, _code(), settings)}"
 
-    def pairs(self, tokenizer: Tokenizer) -> Prepared[Pair]:
+    def pairs(self, tokenizer: Tokenizer) -> Prepared[Any]:
         """Each gold paragraph, and a sample of the distractors."""
         recipe = self._recipe
-        encode = PairEncoder(tokenizer, recipe.selector.max_length)
+        config = recipe.selector
+        encode, selector = PairEncoder(tokenizer, config.max_length), SELECTORS[config.kind]
 
-        def convert(position: int, example: Example) -> list[Pair]:
-            gold = example.gold()
+        def convert(position: int, example: Example) -> Sequence[Any]:
             others = np.random.default_rng([recipe.seed, position]).permutation(example.distractors())
-            chosen = gold + others[: recipe.negatives].tolist()
-            pairs = [encode_pair(encode, example, paragraph) for paragraph in chosen]
-            for pair in pairs[: len(gold)]:
-                pair.relevant = 1
-            return pairs
+            return selector.rows(encode, example, example.gold() + others[: recipe.negatives].tolist())
 
-        key = self.key("pairs", tokenizer.to_str(), recipe.selector.max_length, recipe.negatives, recipe.seed)
-        return self._prepare(key, Pair, convert)
+        key = self.key(
+            "pairs", tokenizer.to_str(), config.kind, config.max_length, recipe.negatives, recipe.seed
+        )
+        return self._prepare(key, selector.row_type, convert)
 
     def features(self, tokenizer: Tokenizer, chosen: Sequence[Sequence[int]]) -> Prepared[Features]:
         """The paragraphs `chosen` for each question, shuffled so that their order tells nothing."""
@@ -144,7 +142,7 @@ class Preparation:
         return self._prepare(key, Features, convert)
 
     def _prepare(
-        self, key: str, row_type: type[T], convert: Callable[[int, Example], list[T]]
+        self, key: str, row_type: type[T], convert: Callable[[int, Example], Sequence[T]]
     ) -> Prepared[T]:
         workers = self._recipe.workers or min(os.cpu_count() or 1, _MAX_DEFAULT_WORKERS)
         workers = min(workers, -(-len(self.questions) // _CHUNK))

@@ -67,6 +67,13 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def _with_nulls(value: Any) -> Any:
+    """Neither TOML nor a command line has a null of its own."""
+    if isinstance(value, dict):
+        return {key: _with_nulls(item) for key, item in value.items()}
+    return None if value == "null" else value
+
+
 def _read(name: str, *, packaged_only: bool = False) -> dict[str, Any]:
     packaged = {file.name.removesuffix(".toml"): file for file in (files("amgn_train") / "recipes").iterdir()}
     if name not in packaged and (packaged_only or not Path(name).is_file()):
@@ -75,6 +82,7 @@ def _read(name: str, *, packaged_only: bool = False) -> dict[str, Any]:
         settings = tomllib.loads(packaged.get(name, Path(name)).read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise UserError(f"{name} is not valid TOML: {error}") from None
+    settings = _with_nulls(settings)
     base = settings.pop("extends", None)
     return merge(_read(str(base), packaged_only=True), settings) if base else settings
 
@@ -86,7 +94,7 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         key, equals, text = override.partition("=")
         if not equals:
             raise UserError(f"--set takes KEY=VALUE, got {override!r}")
-        change: Any = None if text == "null" else text
+        change: Any = _with_nulls(text)
         for part in reversed(key.strip().split(".")):
             change = {part: change}
         settings = merge(settings, change)
@@ -98,4 +106,9 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     if tagger and Path(tagger).is_dir():  # The saved model must find it from any directory.
         graph = recipe.graph.model_copy(update={"mentions": f"{kind}:{Path(tagger).resolve()}"})
         recipe = recipe.model_copy(update={"graph": graph})
+    for name in ("selector", "reader"):
+        part = getattr(recipe, name)
+        if part.adapter_rank and Path(part.encoder).is_dir():  # Likewise.
+            located = part.model_copy(update={"encoder": str(Path(part.encoder).resolve())})
+            recipe = recipe.model_copy(update={name: located})
     return recipe

@@ -12,14 +12,17 @@ from safetensors.torch import load_file
 from amgn import checkpoint
 from amgn.atomic import write_text
 from amgn.config import SCRATCH, EncoderConfig
-from amgn.data.batch import collate, collate_pairs
+from amgn.data.batch import collate
 from amgn.data.dropped import report_dropped
+from amgn.data.gold import shared_convention
 from amgn.data.tokens import PairEncoder
 from amgn.errors import UserError
 from amgn.graph.mentions import MentionFinder
+from amgn.locate import digest_files
 from amgn.nn import encoder
+from amgn.nn.adapters import merge_adapters, saved_state
 from amgn.readers.amgn import AMGNReader
-from amgn.selector import Selector
+from amgn.selectors import SELECTORS, Selector
 from amgn_kernels import backend_for
 from amgn_train import inference
 from amgn_train.checkpoints import Checkpoints
@@ -27,7 +30,7 @@ from amgn_train.engine import DTYPES
 from amgn_train.folder import RunFolder
 from amgn_train.loop import Stage, fit
 from amgn_train.optimizers import optimizer_class
-from amgn_train.prepare import Preparation, Questions, digest_files
+from amgn_train.prepare import Preparation, Questions
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import Recipe
 
@@ -49,9 +52,17 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
 
     questions = Questions(str(recipe.train), limit, unique_ids=False)
     dev = Questions(recipe.dev, limit, unique_ids=True) if recipe.dev else None
-    if not any(example.gold() for example in questions):
+    if not questions.most_gold:
         raise UserError(f"{recipe.train}: no supporting fact names a paragraph of its question")
-    folder = RunFolder(out, {**recipe.identity(), "training_data": questions.digest})
+    if questions.most_gold > min(
+        recipe.selector.top_k, recipe.reader.cited_paragraphs or recipe.selector.top_k
+    ):
+        ranks.say(
+            f"note: questions need up to {questions.most_gold} paragraphs, more than this model will read or "
+            "cite. Raise selector.top_k and unset reader.cited_paragraphs, as the recipe starter-wide does."
+        )
+    convention = shared_convention(dev.conventions, str(recipe.dev)) if dev else "hotpotqa"
+    folder = RunFolder(out, {**recipe.identity(), "training_data": questions.digest}, Recipe().identity())
     folder.check()
 
     with ExitStack() as stack:
@@ -70,7 +81,7 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
             folder.clear_work()
         if dev is None:
             return None
-        submission, scores = inference.score(out, dev, ranks)
+        submission, scores = inference.score(out, dev, convention, ranks)
         if ranks.first:
             write_text(out / "dev_predictions.json", submission.to_json())
             write_text(out / "dev_scores.json", json.dumps(scores, indent=2) + "\n")
@@ -130,24 +141,25 @@ class _Training:
     def _selector(self, weights: Path | None) -> Selector:
         torch.manual_seed(self.recipe.seed)
         architecture = checkpoint.load_architecture(self.folder.path / "selector")
-        selector = Selector(self.recipe.selector, architecture, pretrained=weights is None)
+        selector = SELECTORS[self.recipe.selector.kind](
+            self.recipe.selector, architecture, pretrained=weights is None
+        )
         if weights:
             checkpoint.load_weights(selector, weights, "selector.")
         return selector
 
     def _train_selector(self) -> dict[str, torch.Tensor]:
         if self.recipe.selector_from:
-            return self._selector(self.recipe.selector_from / checkpoint.WEIGHTS).state_dict(
-                prefix="selector."
-            )
-        pairs = self.preparation.pairs(self.tokenizers["selector"])
+            state = saved_state(self._selector(self.recipe.selector_from / checkpoint.WEIGHTS))
+            return {f"selector.{name}": value.detach() for name, value in state.items()}
+        pairs, selector = self.preparation.pairs(self.tokenizers["selector"]), self._selector(None)
         return self._fit(
             Stage(
                 "selector",
-                self._selector(None),
+                selector,
                 self.recipe.selector_training,
                 pairs.lengths(),
-                lambda indices: collate_pairs(pairs.take(indices), self.ranks.device),
+                lambda indices: type(selector).collate(pairs.take(indices), self.ranks.device),
             )
         )
 
@@ -157,8 +169,9 @@ class _Training:
             "chosen", digest_files([self.selector_file]), tokenizer.to_str(), config.model_dump()
         )
         selector = self._selector(self.selector_file).to(self.ranks.device).eval()
+        merge_adapters(selector)
         encode = PairEncoder(tokenizer, config.max_length)
-        return inference.choose_paragraphs(selector, encode, config.top_k, self.preparation, key, self.ranks)
+        return inference.choose_paragraphs(selector, encode, self.preparation, key, self.ranks)
 
     def _train_reader(self, chosen: list[list[int]]) -> dict[str, torch.Tensor]:
         recipe, device = self.recipe, self.ranks.device

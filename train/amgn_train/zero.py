@@ -97,7 +97,7 @@ class ZeroEngine:
     def __init__(self, model: nn.Module, optimizer: Any, recipe: Recipe, ranks: Ranks, parts: int) -> None:
         self._ranks, self._parts, self._fp16 = ranks, parts, recipe.precision == "fp16"
         # DeepSpeed makes its float32 weights from the rounded 16-bit ones, so the exact ones go back in.
-        rounded = [] if recipe.precision == "fp32" else list(model.parameters())
+        rounded = [] if recipe.precision == "fp32" else [p for p in model.parameters() if p.requires_grad]
         exact = [parameter.detach().to("cpu", copy=True) for parameter in rounded]
         config = deepspeed_config(recipe, parts)
         self._engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]

@@ -8,10 +8,11 @@ from amgn.config import GraphConfig, ReaderConfig
 from amgn.data.batch import Batch, span_mask
 from amgn.data.features import ANSWER_TYPES
 from amgn.nn import encoder
+from amgn.nn.adapters import add_adapters
 from amgn.nn.attention import BiAttention, SpanPooling
 from amgn.nn.cascade import Cascade
 from amgn.nn.masked import masked_max
-from amgn.nn.output import ReaderOutput, joint_loss
+from amgn.nn.output import Attention, ReaderOutput, joint_loss
 from amgn.nn.trainable import Trainable
 from amgn.readers.amgn.reasoning import Reasoning
 
@@ -38,14 +39,14 @@ class AMGNReader(Trainable):
     ) -> None:
         super().__init__()
         self.config, self.graph = config, graph
-        weights = config.encoder if pretrained else None
         if any(name.endswith("ForQuestionAnswering") for name in architecture.architectures or ()):
-            model = encoder.build(AutoModelForQuestionAnswering, architecture, weights)
+            model = encoder.build(AutoModelForQuestionAnswering, config, architecture, pretrained)
         else:
-            model = encoder.build(AutoModel, architecture, weights)
+            model = encoder.build(AutoModel, config, architecture, pretrained)
         self.encoder = model.base_model
         if getattr(self.encoder, "pooler", None) is not None:
             self.encoder.pooler = None  # It would never get a gradient.
+        add_adapters(self.encoder, config)
 
         hidden, dim = architecture.hidden_size, config.node_dim
         self.bi_attention = BiAttention(hidden, dim, config.dropout)
@@ -60,8 +61,11 @@ class AMGNReader(Trainable):
     def pretrained(self) -> list[nn.Module]:
         return self._pretrained
 
-    def forward(self, batch: Batch) -> ReaderOutput:
-        """Every layer runs whatever the batch holds, which ZeRO relies on."""
+    def forward(self, batch: Batch, attention: list[Attention] | None = None) -> ReaderOutput:
+        """The graph's weights are added to `attention`.
+
+        Every layer runs whatever the batch holds, which ZeRO relies on.
+        """
         states = encoder.run(self.encoder, batch.tokens).last_hidden_state
         # The question comes first, so attention need look no further than its last token.
         asked = int(batch.question_mask.any(0).cumsum(0).argmax()) + 1
@@ -71,7 +75,7 @@ class AMGNReader(Trainable):
         spans = span_mask(batch.spans, states.shape[1])
         real = spans.any(-1)
         nodes = self.pooling(context, spans)
-        nodes = self.reasoning(nodes, real, masked_max(question, question_mask), batch.edges)
+        nodes = self.reasoning(nodes, real, masked_max(question, question_mask), batch.edges, attention)
 
         first = self.graph.max_entities
         sentences = spans[:, first:].to(context.dtype)

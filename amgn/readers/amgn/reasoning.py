@@ -7,16 +7,17 @@ from torch.nn import functional as F
 from amgn.config import GraphConfig, ReaderConfig
 from amgn.graph.relations import group_relations
 from amgn.nn.masked import masked_softmax
+from amgn.nn.output import Attention
 from amgn_kernels import GroupUpdate
 
 
 class Hop(nn.Module):
     """The question gate (Eq. 5-6), then one update for each group (Eq. 7-12)."""
 
-    def __init__(self, config: ReaderConfig, graph: GraphConfig) -> None:
+    def __init__(self, config: ReaderConfig, graph: GraphConfig, number: int = 0) -> None:
         super().__init__()
         dim = config.node_dim
-        self.simultaneous = config.simultaneous
+        self.number, self.simultaneous = number, config.simultaneous
         self.gate = nn.Linear(2 * dim, dim, bias=False)
         updates: dict[str, GroupUpdate] = {
             group: GroupUpdate(
@@ -29,11 +30,17 @@ class Hop(nn.Module):
                 update.proj_weight = updates[config.update_order[0]].proj_weight
         self.updates = nn.ModuleDict(updates)
 
-    def forward(self, nodes: Tensor, question: Tensor, edges: Tensor) -> Tensor:
-        """(B, N, D), (B, D), (B, N, N) -> (B, N, D)."""
+    def forward(
+        self, nodes: Tensor, question: Tensor, edges: Tensor, attention: list[Attention] | None = None
+    ) -> Tensor:
+        """(B, N, D), (B, D), (B, N, N) -> (B, N, D). Each update's weights are added to `attention`."""
         gated = nodes * F.elu(self.gate(torch.cat([nodes, question[:, None].expand_as(nodes)], -1)))
         nodes = gated
-        for update in self.updates.values():
+        for group, update in self.updates.items():
+            if attention is not None:
+                assert isinstance(update, GroupUpdate)
+                weights = update.attention_weights(gated if self.simultaneous else nodes, edges)
+                attention.append(Attention(self.number, group, weights.sum(1)))
             nodes = nodes + (update(gated, edges) - gated) if self.simultaneous else update(nodes, edges)
         return nodes
 
@@ -41,7 +48,7 @@ class Hop(nn.Module):
 class Reasoning(nn.Module):
     def __init__(self, config: ReaderConfig, graph: GraphConfig) -> None:
         super().__init__()
-        self.hops = nn.ModuleList(Hop(config, graph) for _ in range(config.hops))
+        self.hops = nn.ModuleList(Hop(config, graph, number) for number in range(config.hops))
         dim = config.node_dim
         self.normalize = (
             nn.LayerNorm(dim, elementwise_affine=False) if config.normalize_nodes else nn.Identity()
@@ -53,7 +60,14 @@ class Reasoning(nn.Module):
             "entities": slice(graph.max_entities),
         }.get(config.reformulate, slice(None))
 
-    def forward(self, nodes: Tensor, mask: Tensor, question: Tensor, edges: Tensor) -> Tensor:
+    def forward(
+        self,
+        nodes: Tensor,
+        mask: Tensor,
+        question: Tensor,
+        edges: Tensor,
+        attention: list[Attention] | None = None,
+    ) -> Tensor:
         """(B, N, D), (B, N) bool, (B, D), (B, N, N) -> (B, N, D)."""
         nodes, question = self.normalize(nodes), self.normalize(question)
         for step, hop in enumerate(self.hops):
@@ -61,5 +75,5 @@ class Reasoning(nn.Module):
                 clues = nodes[:, self.clues]
                 weights = masked_softmax(question[:, None] @ clues.mT, mask[:, None, self.clues])
                 question = self.gru((weights @ clues)[:, 0], question)
-            nodes = self.normalize(hop(nodes, question, edges))
+            nodes = self.normalize(hop(nodes, question, edges, attention))
         return nodes

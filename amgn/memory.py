@@ -1,4 +1,4 @@
-"""Keeping freed memory between training steps on a CPU."""
+"""Keeping freed memory between batches on a CPU."""
 
 import ctypes
 import platform
@@ -7,7 +7,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def keep_freed_memory() -> None:
-    """glibc returns each step's activations to the system, and the next step faults them in again."""
+    """glibc returns each batch's activations to the system, and the next batch faults them in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)

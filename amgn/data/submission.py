@@ -1,0 +1,77 @@
+"""Prediction files, in each data set's official format."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from amgn.data.example import Convention, Fact
+from amgn.data.files import read
+from amgn.data.records import parse_facts
+from amgn.errors import UserError
+
+
+@dataclass(frozen=True)
+class Submission:
+    answer: dict[str, str]
+    sp: dict[str, tuple[Fact, ...]]
+    convention: Convention = "hotpotqa"
+
+    def to_json(self) -> str:
+        if self.convention == "musique":
+            lines = (
+                {
+                    "id": id,
+                    "predicted_answer": answer,
+                    "predicted_support_idxs": self.sp[id],
+                    "predicted_answerable": True,
+                }
+                for id, answer in self.answer.items()
+            )
+            return "".join(json.dumps(line) + "\n" for line in lines)
+        # 2Wiki's scorer fails without this key, though amgn predicts no triples.
+        triples = {"evidence": dict.fromkeys(self.answer, ())} if self.convention == "2wiki" else {}
+        return json.dumps({"answer": self.answer, "sp": self.sp, **triples}) + "\n"
+
+    @staticmethod
+    def load(path: Path) -> "Submission":
+        try:
+            data = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            if getattr(error, "msg", None) == "Extra data":
+                return _load_lines(path)
+            raise UserError(f"{path} is not a valid JSON prediction file: {error}") from None
+        first = data[0] if isinstance(data, list) and data else data
+        if isinstance(first, dict) and "predicted_answer" in first:
+            return _load_lines(path)
+        if not isinstance(data, dict) or not all(isinstance(data.get(key), dict) for key in ("answer", "sp")):
+            raise UserError(f'{path} must be a prediction file: an object whose "answer" and "sp" map ids')
+        for id, answer in data["answer"].items():
+            if not isinstance(answer, str):
+                raise UserError(f"{path}: the answer for id {id!r:.80} must be text, got {answer!r:.80}")
+        facts = {id: parse_facts(value, f"{path}: sp of {id!r:.80}") for id, value in data["sp"].items()}
+        return Submission(data["answer"], {**facts})
+
+
+def _load_lines(path: Path) -> Submission:
+    def parse(id: str, record: Mapping[str, Any]) -> tuple[str, str, tuple[int, ...]]:
+        answer, numbers = record.get("predicted_answer"), record.get("predicted_support_idxs")
+        if not (
+            isinstance(answer, str) and isinstance(numbers, list) and all(type(n) is int for n in numbers)
+        ):
+            raise UserError(
+                'it must be a prediction file, with "predicted_answer" and "predicted_support_idxs"'
+            )
+        return id, answer, tuple(numbers)
+
+    rows = list(read(path, parse))
+    return Submission({id: answer for id, answer, _ in rows}, {id: sp for id, _, sp in rows}, "musique")
+
+
+def is_submission(path: Path) -> bool:
+    try:
+        Submission.load(path)
+    except UserError:
+        return False
+    return True

@@ -1,0 +1,5 @@
+"""Users' own text and Markdown files, as paragraphs to answer from."""
+
+from amgn.documents.collection import Collection
+
+__all__ = ["Collection"]

@@ -1,0 +1,32 @@
+"""A prediction as `amgn ask` prints it."""
+
+import json
+from dataclasses import asdict
+
+from amgn.errors import printable
+from amgn.prediction import Prediction, Quote
+
+
+def _line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
+def _where(quote: Quote) -> str:
+    return f"{quote.file}:{quote.line}" if quote.file else quote.title
+
+
+def as_text(prediction: Prediction) -> str:
+    lines = [prediction.answer, f"confidence {prediction.confidence:.2f}", "", "Supporting sentences"]
+    lines += (f"  {e.probability:.2f}  {e.text}  [{_where(e)}]" for e in prediction.evidence)
+    if prediction.chain:
+        lines += ["", "Chain, with the attention along it"]
+    for step in prediction.chain:
+        weight = "from" if step.weight is None else f"{step.weight:.2f}"
+        lines.append(f"  {weight}  {step.kind:<8}  {step.text}  [{_where(step)}]")
+    return "\n".join(map(_line, lines))
+
+
+def as_json(question: str, prediction: Prediction) -> str:
+    fields = asdict(prediction)
+    wanted = ("answer", "confidence", "source", "evidence", "chain")
+    return json.dumps({"question": question, **{name: fields[name] for name in wanted}}, indent=2)

@@ -1,0 +1,43 @@
+"""Finding a model's folder: the packaged starter, a local one, or one on the Hugging Face hub."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from amgn.errors import UserError
+
+STARTER = Path(__file__).parent / "starter"
+
+_MODEL_FILES = ("config.json", "model.safetensors", "selector/*", "reader/*")
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*")
+
+
+def locate(model: str | Path | None) -> Path:
+    if model is None:
+        return STARTER
+    hub = _HUB_NAME.fullmatch(model) if isinstance(model, str) else None
+    # With a folder "runs" here, "runs/smal" is a slip and not a stranger's model.
+    if hub is None or Path(hub[1]).exists():
+        return Path(model)
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(hub[0], allow_patterns=list(_MODEL_FILES)))
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"{model} is not a folder here, and the hub does not give it: {cause}") from None
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def digest_model(folder: Path) -> str:
+    return digest_files(
+        path for pattern in _MODEL_FILES for path in sorted(folder.glob(pattern)) if path.is_file()
+    )

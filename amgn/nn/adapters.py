@@ -1,0 +1,63 @@
+"""Low-rank adapters on a frozen encoder, whose own weights are then fetched by name and never saved."""
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from amgn.config import EncoderConfig
+from amgn.errors import UserError
+
+
+class _Fingerprint(nn.Module):
+    """Saved with the adapters, which mean nothing on any other weights."""
+
+    digest: Tensor
+
+    def __init__(self, name: str, frozen: dict[str, nn.Parameter]) -> None:
+        super().__init__()
+        self._name = name
+        digest = hashlib.sha256()
+        for key in sorted(frozen):
+            digest.update(frozen[key].detach().contiguous().numpy().data)
+        self.register_buffer("digest", torch.tensor(list(digest.digest()), dtype=torch.uint8))
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        if not torch.equal(state.get(f"{prefix}digest", self.digest), self.digest):
+            raise UserError(f"the weights of {self._name} are not those that the adapters were trained on")
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+def add_adapters(encoder: Any, config: EncoderConfig) -> None:
+    if config.adapter_rank is None:
+        return
+    from peft import LoraConfig, inject_adapter_in_model
+
+    # A pooler may not be pretrained at all, so it is trained and saved whole.
+    frozen = {name: value for name, value in encoder.named_parameters() if not name.startswith("pooler.")}
+    whole = [value for name, value in encoder.named_parameters() if name not in frozen]
+    layers = [n for n, m in encoder.named_modules() if isinstance(m, nn.Linear) and f"{n}.weight" in frozen]
+    rank = config.adapter_rank
+    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=layers), encoder)
+    for parameter in whole:
+        parameter.requires_grad_()
+    encoder.fingerprint = _Fingerprint(config.encoder, frozen)
+
+
+def merge_adapters(model: nn.Module) -> None:
+    """Fold the adapters into the weights, so that prediction pays nothing for them."""
+    for name, module in list(model.named_modules()):
+        if hasattr(module, "lora_A"):
+            layer: Any = module
+            layer.merge()
+            model.set_submodule(name, layer.get_base_layer())
+
+
+def saved_state(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict, less the frozen weights."""
+    return {
+        name: value
+        for name, value in model.state_dict(keep_vars=True).items()
+        if value.requires_grad or not isinstance(value, nn.Parameter)
+    }

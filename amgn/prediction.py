@@ -1,0 +1,44 @@
+"""An answer with its evidence, as users receive it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from amgn.data.example import Fact
+
+
+@dataclass(frozen=True)
+class Quote:
+    """A sentence, a mention or an answer, and where it stands."""
+
+    text: str
+    title: str
+    paragraph: int  # Index into the question's paragraphs.
+    sentence: int  # Index within that paragraph.
+    start: int  # Of `text`, in the paragraph's "title: sentences".
+    file: str | None
+    line: int | None
+
+
+@dataclass(frozen=True)
+class Evidence(Quote):
+    probability: float  # That this sentence is a supporting fact.
+
+
+@dataclass(frozen=True)
+class Step(Quote):
+    kind: Literal["entity", "sentence"]
+    weight: float | None  # The attention that the step before pays to this one.
+
+
+@dataclass(frozen=True)
+class Prediction:
+    id: str
+    answer: str
+    supporting_facts: tuple[Fact, ...]
+    paragraphs: tuple[str, ...]  # The titles that the reader was given.
+    dropped: tuple[int, ...]  # Counts named by `features.DROPPED`.
+    paragraph_indices: tuple[int, ...]
+    confidence: float
+    evidence: tuple[Evidence, ...]  # The supporting sentences.
+    source: Quote | None  # Where the answer was taken from. None for yes and no.
+    chain: tuple[Step, ...] = ()

@@ -1,0 +1,55 @@
+"""What the selectors share: a cross-encoder, and how they are trained and called."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from transformers import AutoModelForSequenceClassification, PreTrainedConfig
+
+from amgn.config import SelectorConfig
+from amgn.data.candidates import Pair
+from amgn.data.example import Example
+from amgn.data.tokens import PairEncoder
+from amgn.nn import encoder
+from amgn.nn.adapters import add_adapters
+from amgn.nn.trainable import Trainable
+
+_BATCH_SIZE = 16
+
+
+@dataclass(frozen=True)
+class Selection:
+    paragraphs: list[int]  # Indices into the example's, best first.
+    # The probability that two of them are the pair needed, from a selector that scores pairs.
+    pairs: dict[frozenset[int], float] = field(default_factory=dict)
+
+
+class Selector(Trainable):
+    # A training row's dataclass, the rows of some paragraphs of a question, and rows -> a batch.
+    row_type: ClassVar[type]
+    rows: ClassVar[Callable[[PairEncoder, Example, Sequence[int]], Sequence[Any]]]
+    collate: ClassVar[Callable[[Sequence[Any], torch.device], Any]]
+
+    def __init__(self, config: SelectorConfig, architecture: PreTrainedConfig, *, pretrained: bool) -> None:
+        super().__init__()
+        self.config = config
+        architecture.num_labels = 1
+        self.classifier = encoder.build(AutoModelForSequenceClassification, config, architecture, pretrained)
+        add_adapters(self.classifier.base_model, config)
+
+    def pretrained(self) -> list[nn.Module]:
+        return [self.classifier.base_model]
+
+    @abstractmethod
+    def select(self, encode: PairEncoder, examples: Sequence[Example]) -> list[Selection]:
+        """At most `top_k` readable paragraphs of each example."""
+
+
+def by_length(pairs: Sequence[Pair]) -> Iterator[list[int]]:
+    """Batches of positions in `pairs`, with little padding."""
+    order = sorted(range(len(pairs)), key=lambda i: len(pairs[i].input_ids))
+    for first in range(0, len(order), _BATCH_SIZE):
+        yield order[first : first + _BATCH_SIZE]

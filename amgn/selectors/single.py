@@ -1,0 +1,42 @@
+"""The paper's selector: scores each paragraph alone against the question."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from amgn.data.candidates import Pair, PairBatch, collate_pairs, encode_pairs
+from amgn.data.example import Example
+from amgn.data.tokens import PairEncoder
+from amgn.nn import encoder
+from amgn.selectors.base import Selection, Selector, by_length
+
+
+class SingleSelector(Selector):
+    row_type, rows, collate = Pair, staticmethod(encode_pairs), staticmethod(collate_pairs)
+
+    def forward(self, batch: PairBatch) -> Tensor:
+        """(B,) float32 logits that the paragraph holds a supporting fact."""
+        return encoder.run(self.classifier, batch.tokens).logits[:, 0].float()
+
+    def loss(self, output: Tensor, batch: PairBatch) -> Tensor:
+        """(B,)"""
+        return F.binary_cross_entropy_with_logits(output, batch.relevant.float(), reduction="none")
+
+    @torch.inference_mode()
+    def select(self, encode: PairEncoder, examples: Sequence[Example]) -> list[Selection]:
+        rows = [encode_pairs(encode, example, example.readable()) for example in examples]
+        pairs = [pair for row in rows for pair in row]
+        # Copies of one paragraph share a score, so that rounding in their batches cannot order them.
+        scores: dict[tuple[int, ...], float] = {}
+        for batch in by_length(pairs):
+            logits = self(collate_pairs([pairs[i] for i in batch], self.classifier.device))
+            scores.update(zip((tuple(pairs[i].input_ids) for i in batch), logits.tolist(), strict=True))
+        selections = []
+        for example, row in zip(examples, rows, strict=True):
+            score = {
+                p: scores[tuple(pair.input_ids)] for p, pair in zip(example.readable(), row, strict=True)
+            }
+            selections.append(Selection(sorted(score, key=lambda p: -score[p])[: self.config.top_k]))
+        return selections

@@ -1,0 +1,180 @@
+"""The two-hop selector: scores a first paragraph alone, and the second given the first.
+
+The encoder reads each paragraph once, beside the question. The second hop then compares two such
+readings, word by word of the question, so it costs almost nothing more than the paper's selector.
+"""
+
+from collections.abc import Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import PreTrainedConfig
+
+from amgn.config import SelectorConfig
+from amgn.data.candidates import (
+    CandidateBatch,
+    Candidates,
+    PairBatch,
+    collate_candidates,
+    collate_pairs,
+    encode_candidates,
+    encode_pairs,
+)
+from amgn.data.example import Example
+from amgn.data.links import LINK_CLUES, OWN_CLUES, Clues
+from amgn.data.tokens import PairEncoder
+from amgn.nn import encoder
+from amgn.selectors.base import Selection, Selector, by_length
+
+_DIM = 64
+_BEAM = 10  # First paragraphs that are followed up, which keeps the cost linear in the candidates.
+_CLUE_SCALE = 1 / 40
+_LOGIT_SCALE = 0.3  # A re-ranker's logits are far surer than they should be of a second hop.
+_NEVER = -1e9
+
+
+class Reading(NamedTuple):
+    """Paragraphs read alone. M is the longest question."""
+
+    score: Tensor  # (...,)
+    summary: Tensor  # (..., D)
+    words: Tensor  # (..., M, D), of the question as this paragraph colours it
+    mask: Tensor  # (..., M) bool
+
+
+def _matches(batch: PairBatch, width: int) -> Tensor:
+    """(B, M, 3): whether the paragraph has each question token, has it with the next, and has it early."""
+    ids, position = batch.tokens.input_ids, torch.arange(batch.question_mask.shape[1]).to(batch.relevant)
+    after = position - (batch.question_mask * position).amax(1, keepdim=True)
+    same = (ids[:, :width, None] == ids[:, None]) & (batch.tokens.mask & (after > 0))[:, None]
+    same &= batch.question_mask[:, :width, None]
+    both = same & F.pad(same[:, 1:, 1:], (0, 1, 0, 1))
+    early = (same * (-after.clamp(min=0) / 12).exp()[:, None]).amax(-1)
+    return torch.stack([same.any(-1), both.any(-1), early], -1)
+
+
+class TwoHopSelector(Selector):
+    row_type, rows, collate = Candidates, staticmethod(encode_candidates), staticmethod(collate_candidates)
+
+    def __init__(self, config: SelectorConfig, architecture: PreTrainedConfig, *, pretrained: bool) -> None:
+        super().__init__(config, architecture, pretrained=pretrained)
+        self._hidden = hidden = architecture.hidden_size
+        self.word, self.word_matches = nn.Linear(hidden, _DIM), nn.Linear(3, _DIM)
+        self.summary, self.own = nn.Linear(hidden, _DIM), nn.Linear(OWN_CLUES, _DIM)
+        self.alone = nn.Linear(_DIM, 1)
+        self.compare = nn.Sequential(nn.Linear(2 * _DIM, _DIM), nn.GELU())
+        self.link = nn.Sequential(nn.Linear(LINK_CLUES, _DIM), nn.GELU())
+        self.given = nn.Sequential(nn.Linear(4 * _DIM, 2 * _DIM), nn.GELU(), nn.Linear(2 * _DIM, 1))
+
+    def _read(self, batch: PairBatch, own: Tensor, width: int) -> Reading:
+        output = encoder.run(self.classifier, batch.tokens, output_hidden_states=True)
+        # A classifier's last layer is trained for its first token alone.
+        words, first = output.hidden_states[-2][:, :width], output.hidden_states[-1][:, 0]
+        # Adam moves a wide layer's output faster; unscaled, these two would drown the clues.
+        scale = (_DIM / self._hidden) ** 0.5 / 2
+        summary = F.gelu(self.summary(first * scale) + self.own(own.to(first.dtype) * _CLUE_SCALE))
+        words = self.word(words * scale) + self.word_matches(_matches(batch, width).to(words.dtype))
+        score = (_LOGIT_SCALE * output.logits + self.alone(summary))[:, 0].float()
+        missing = width - words.shape[1]
+        mask = F.pad(batch.question_mask[:, :width], (0, missing))
+        return Reading(score, summary, F.pad(words, (0, 0, 0, missing)), mask)
+
+    def _chains(self, first: Reading, second: Reading, links: Tensor) -> Tensor:
+        """(B, F), (B, P) readings and (B, F, P, LINK_CLUES) -> logits (B, F, P) of each ordered pair."""
+        a, b = first.words[:, :, None], second.words[:, None]
+        mask = (first.mask[:, :, None] & second.mask[:, None])[..., None]
+        words = self.compare(torch.cat([torch.maximum(a, b), torch.minimum(a, b)], -1))
+        words = (words * mask).sum(-2) / mask.sum(-2).clamp(min=1)
+        link = self.link(links.to(words.dtype) * _CLUE_SCALE)
+        parts = torch.broadcast_tensors(first.summary[:, :, None], second.summary[:, None], words, link)
+        given = second.score[:, None] + self.given(torch.cat(parts, -1))[..., 0].float()
+        return first.score[:, :, None] + given
+
+    def forward(self, batch: CandidateBatch) -> tuple[Tensor, Tensor]:
+        """Float32 logits of each paragraph (B, P), and of each ordered pair (B, P, P)."""
+        width = int(batch.pairs.question_mask.any(0).cumsum(0).argmax()) + 1
+        row = (batch.present.flatten().cumsum(0) - 1).view_as(batch.present)
+        reading = Reading(*(part[row] for part in self._read(batch.pairs, batch.own, width)))
+        return reading.score, self._chains(reading, reading, batch.links)
+
+    def loss(self, output: tuple[Tensor, Tensor], batch: CandidateBatch) -> Tensor:
+        """(B,). The data does not say which gold paragraph comes first, so both orders count."""
+        (alone, chains), present = output, batch.present
+        gold = torch.zeros_like(present).masked_scatter(present, batch.pairs.relevant.bool())
+        distinct = ~torch.eye(present.shape[1], dtype=torch.bool, device=present.device)
+        real = present[:, :, None] & present[:, None] & distinct
+        ordered = torch.where(real, chains, _NEVER).flatten(1).log_softmax(1).view_as(chains)
+        wanted = gold[:, :, None] & gold[:, None] & distinct
+        pairs = torch.where(wanted, -torch.logaddexp(ordered, ordered.mT), 0).sum((1, 2))
+        singles = F.binary_cross_entropy_with_logits(alone, gold.float(), reduction="none") * present
+        return pairs / wanted.sum((1, 2)).clamp(min=1) + 2 * singles.sum(1) / present.sum(1)
+
+    @torch.inference_mode()
+    def select(self, encode: PairEncoder, examples: Sequence[Example]) -> list[Selection]:
+        config = self.config
+        return [choose(pairs, config.top_k, config.coverage) for pairs in self.score_pairs(encode, examples)]
+
+    @torch.inference_mode()
+    def score_pairs(
+        self, encode: PairEncoder, examples: Sequence[Example]
+    ) -> list[dict[tuple[int, int], float]]:
+        """For each example, the probability of each (first, second). A lone paragraph pairs with itself."""
+        device = self.classifier.device
+        # Copies of one paragraph would be paired with each other.
+        indices = [example.distinct(example.readable()) for example in examples]
+        clues = [
+            Clues(e.question, [e.paragraphs[p] for p in row])
+            for e, row in zip(examples, indices, strict=True)
+        ]
+        pairs = [
+            pair for e, row in zip(examples, indices, strict=True) for pair in encode_pairs(encode, e, row)
+        ]
+        own = torch.tensor([c.own(i) for c, row in zip(clues, indices, strict=True) for i in range(len(row))])
+        width = max(pair.question[1] for pair in pairs)
+        batches = list(by_length(pairs))
+        parts = [
+            self._read(collate_pairs([pairs[i] for i in batch], device), own[batch].to(device), width)
+            for batch in batches
+        ]
+        back = torch.tensor([i for batch in batches for i in batch]).argsort()
+        columns = [
+            torch.cat(column)[back].split(list(map(len, indices))) for column in zip(*parts, strict=True)
+        ]
+        return [
+            self._follow(Reading(*reading), clue, row)
+            for clue, row, *reading in zip(clues, indices, *columns, strict=True)
+        ]
+
+    def _follow(self, reading: Reading, clues: Clues, indices: list[int]) -> dict[tuple[int, int], float]:
+        if len(indices) == 1:
+            return {(indices[0], indices[0]): 1.0}
+        slots = range(len(indices))
+        beam = reading.score.argsort(descending=True, stable=True)[:_BEAM].tolist()
+        links = torch.tensor([[[clues.link(i, j) for j in slots] for i in beam]], device=reading.score.device)
+        first, second = Reading(*(x[None, beam] for x in reading)), Reading(*(x[None] for x in reading))
+        logits = self._chains(first, second, links)[0]
+        logits[range(len(beam)), beam] = _NEVER
+        probability = logits.flatten().softmax(0).view_as(logits).tolist()
+        return {
+            (indices[i], indices[j]): probability[b][j] for b, i in enumerate(beam) for j in slots if i != j
+        }
+
+
+def choose(chains: dict[tuple[int, int], float], top_k: int, coverage: float) -> Selection:
+    """The likeliest pair, then more paragraphs until the pair needed is among them with odds `coverage`."""
+
+    def together(i: int, j: int) -> float:
+        return chains.get((i, j), 0.0) + chains.get((j, i), 0.0)
+
+    best = max(chains, key=lambda pair: (together(*pair), chains[pair]))
+    chosen, covered = list(dict.fromkeys(best))[:top_k], together(*best)
+    others = sorted({p for pair in chains for p in pair} - set(chosen))
+    while others and len(chosen) < top_k and (coverage == 1 or covered < coverage):
+        gain = {p: sum(together(p, q) for q in chosen) for p in others}
+        chosen.append(max(others, key=gain.__getitem__))
+        others.remove(chosen[-1])
+        covered += gain[chosen[-1]]
+    return Selection(chosen, {frozenset(pair): together(*pair) for pair in combinations(chosen, 2)})

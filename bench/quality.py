@@ -1,0 +1,170 @@
+"""Scores with bootstrap intervals, for one model or for several that share a selector.
+
+python -m bench.quality DEV --skip 500 [MODEL...] [--pooled]
+"""
+
+import argparse
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from amgn import Collection, Pipeline, chain
+from amgn.data.example import Example
+from amgn.data.files import read
+from amgn.data.records import parse_labelled
+from amgn.errors import UserError, exit_on_user_error
+from amgn.explain import Explanation
+from amgn.locate import STARTER
+from amgn.memory import keep_freed_memory
+from amgn.metrics import score_question
+from amgn.pipeline import windows
+from amgn.prediction import Prediction
+from amgn.progress import progress
+from bench import pooled
+
+Figures = dict[str, float]
+
+_RESAMPLES = 10_000
+_CONFIDENCE_EDGES = (0.25, 0.5, 0.75)
+
+
+def interval(values: np.ndarray) -> tuple[float, float, float]:
+    """The mean over questions, and its 95% percentile bootstrap interval."""
+    means = values[np.random.default_rng(0).integers(len(values), size=(_RESAMPLES, len(values)))].mean(1)
+    low, high = np.quantile(means, [0.025, 0.975])
+    return float(values.mean()), float(low), float(high)
+
+
+def random_walk(start: torch.Tensor, steps: Sequence[torch.Tensor]) -> torch.Tensor:
+    """(N,): the exact odds of ending at each node, with every neighbour as likely as another.
+
+    Like the chain, it keeps out of dead ends: these are the odds among the walks that finish.
+    """
+    odds = start.double()
+    for weights in steps:
+        if (moved := odds @ _even(weights)).any():
+            odds = moved
+    return odds / odds.sum().clamp(min=1e-300)
+
+
+def _even(weights: torch.Tensor) -> torch.Tensor:
+    linked = (weights > 0).double()
+    return linked / linked.sum(1, keepdim=True).clamp(min=1)
+
+
+def chain_figures(example: Example, explanation: Explanation) -> Figures:
+    """Whether each kind of walk ends on a gold supporting fact. Having no chain is a miss."""
+    assert example.labels
+    nodes = explanation.nodes
+    facts = (example.paragraphs[s["paragraph"]].cite(s["sentence"]) for s in nodes.sentences)
+    gold = torch.tensor([False] * len(nodes.entities) + [fact in example.labels.facts for fact in facts])
+    start, steps = chain.starts(example.question, nodes), chain.moves(explanation.attention)
+    traced, even = chain.walk(start, steps), chain.walk(start, list(map(_even, steps)))
+    figures = {
+        "chain ends on gold": float(bool(traced) and gold[traced[-1][0]]),
+        "likeliest walk at even weights": float(bool(even) and gold[even[-1][0]]),
+        "random walk": float(random_walk(start, steps)[gold].sum()),
+    }
+    return figures | {"chain less random walk": figures["chain ends on gold"] - figures["random walk"]}
+
+
+def _scores(example: Example, prediction: Prediction) -> Figures:
+    assert example.labels
+    scores = score_question(example.labels, prediction.answer, prediction.supporting_facts)
+    return {
+        "answer EM": scores["em"],
+        "answer F1": scores["f1"],
+        "support F1": scores["sp_f1"],
+        "joint F1": scores["joint_f1"],
+        "gold paragraphs selected": example.is_covered_by(prediction.paragraph_indices),
+        "more than two selected": len(prediction.paragraph_indices) > 2,
+        "confidence": prediction.confidence,
+    }
+
+
+def _print(name: str, rows: Sequence[Figures], baseline: Sequence[Figures] | None = None) -> None:
+    print(f"\n{name}: {len(rows)} questions, in percent")
+    for key in rows[0]:
+        values = 100 * np.array([row[key] for row in rows], dtype=float)
+        line = "  {:<32}{:5.1f} [{:.1f}, {:.1f}]".format(key, *interval(values))
+        if baseline and key in baseline[0]:
+            gaps = values - 100 * np.array([row[key] for row in baseline], dtype=float)
+            line += "   less the first: {:+.1f} [{:+.1f}, {:+.1f}]".format(*interval(gaps))
+        print(line)
+    bins = np.digitize([row["confidence"] for row in rows], _CONFIDENCE_EDGES)
+    for index in sorted(set(bins)):
+        scores = [row["answer F1"] for row, at in zip(rows, bins, strict=True) if at == index]
+        edge = (0, *_CONFIDENCE_EDGES)[index]
+        print(f"  confidence from {edge:.2f}: {len(scores)} questions, answer F1 {100 * np.mean(scores):.1f}")
+
+
+def compare(models: Sequence[Path], examples: Sequence[Example], precision: str) -> None:
+    first, *others = pipelines = [Pipeline.from_pretrained(model, precision=precision) for model in models]
+    for model, other in zip(models[1:], others, strict=True):
+        ours, theirs = first.selector.state_dict(), other.selector.state_dict()
+        if other.config.selector != first.config.selector or not all(
+            map(torch.equal, ours.values(), theirs.values())
+        ):
+            raise UserError(f"{model} has another selector than {models[0]}. Train it with selector_from.")
+    rows: list[list[Figures]] = [[] for _ in models]
+    with progress("scoring", len(examples)) as bar:
+        for window in windows(examples, 8):
+            selections = first.select(window)
+            for pipeline, found in zip(pipelines, rows, strict=True):
+                for example, shown in zip(window, pipeline.explain(window, selections), strict=True):
+                    walks = chain_figures(example, shown) if pipeline.config.reader.hops else {}
+                    found.append(_scores(example, shown.prediction) | walks)
+            bar.update(len(window))
+    for model, found in zip(models, rows, strict=True):
+        _print(str(model), found, None if found is rows[0] else rows[0])
+
+
+def ask_pooled(
+    model: Path, examples: Sequence[Example], everything: Sequence[Example], precision: str
+) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        paragraphs = pooled.pool(everything)
+        pooled.write_markdown(paragraphs, Path(folder))
+        collection = Collection.read(folder)
+    asked = [collection.example(example.question) for example in examples]
+    rows = []
+    with progress("asking", len(examples)) as bar:
+        predictions = Pipeline.from_pretrained(model, precision=precision).predict(asked, advance=bar.update)
+        for example, candidates, prediction in zip(examples, asked, predictions, strict=True):
+            scores = _scores(example, prediction)
+            gold = {example.paragraphs[i].display_title for i in example.gold()}
+            rows.append(
+                {key: scores[key] for key in ("answer EM", "answer F1", "confidence")}
+                | {"gold titles among the candidates": gold <= {p.title for p in candidates.paragraphs}}
+                | {"gold titles selected": gold <= set(prediction.paragraphs)}
+            )
+    _print(f"{model}, over {len(paragraphs):,} paragraphs", rows)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="labelled questions")
+    parser.add_argument("models", nargs="*", type=Path, default=[STARTER], help="the starter by default")
+    parser.add_argument("--skip", type=int, default=0, help="leave out the first N questions")
+    parser.add_argument("--limit", type=int, help="and score only the next N")
+    parser.add_argument("--precision", default="auto")
+    parser.add_argument("--pooled", action="store_true", help="ask over the paragraphs of the whole file")
+    args = parser.parse_intermixed_args(arguments)
+    with exit_on_user_error():
+        everything = list(read(args.data, parse_labelled))
+        examples = everything[args.skip :][: args.limit]
+        if not examples:
+            raise UserError(f"{args.data} has only {len(everything):,} questions")
+        if args.pooled:
+            for model in args.models:
+                ask_pooled(model, examples, everything, args.precision)
+        else:
+            compare(args.models, examples, args.precision)
+
+
+if __name__ == "__main__":
+    keep_freed_memory()
+    main()

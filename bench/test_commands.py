@@ -1,0 +1,91 @@
+"""The commands as users run them, start-up included, with the starter model or --model."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from itertools import count, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+from bench.results import Results
+
+_PARAGRAPHS = 10_000
+
+
+class Finished(NamedTuple):
+    output: str
+    seconds: float
+    peak_mb: float
+
+
+def _amgn(*arguments: object) -> Finished:
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "amgn", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return Finished(output, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6)
+
+
+def _record(results: Results, command: str, finished: Finished) -> None:
+    results.add("commands", command=command, seconds=finished.seconds, peak_mb=finished.peak_mb)
+
+
+@pytest.fixture
+def data(request: pytest.FixtureRequest) -> str:
+    return request.config.getoption("data") or pytest.skip(
+        "needs --data, about a thousand labelled questions"
+    )
+
+
+@pytest.fixture
+def model(request: pytest.FixtureRequest) -> list[object]:
+    folder = request.config.getoption("model")
+    return ["--model", folder] if folder else []
+
+
+@pytest.mark.usefixtures("data")
+def test_help(benchmark: Any, results: Results) -> None:
+    runs = benchmark.pedantic(lambda: [_amgn("--help") for _ in range(7)])
+    assert "predict" in runs[0].output
+    seconds = statistics.median(run.seconds for run in runs)
+    results.add("commands", command="--help", seconds=seconds, peak_mb=None)
+    results.at_most("amgn --help, seconds", seconds, 0.5)
+
+
+def test_predict(benchmark: Any, results: Results, data: str, model: list[object], tmp_path: Path) -> None:
+    """On the second half of the questions."""
+    from amgn.data.files import read
+
+    records = list(read(data, lambda _, record: record))
+    records = records[len(records) // 2 :]
+    half, out = tmp_path / "half.json", tmp_path / "predictions.json"
+    half.write_text(json.dumps(records, default=float))
+    finished = benchmark.pedantic(lambda: _amgn("predict", half, "--out", out, *model))
+    scores = json.loads(_amgn("evaluate", out, half, "--json").output)
+    _record(results, f"predict, {len(records)} questions, joint F1 {100 * scores['joint_f1']:.1f}", finished)
+    results.at_least("amgn predict, questions a second", len(records) / finished.seconds, 2)
+    results.at_most("amgn predict, MB", finished.peak_mb, 3000)
+
+
+def test_ask(benchmark: Any, results: Results, data: str, model: list[object], tmp_path: Path) -> None:
+    from amgn.data.files import read
+    from amgn.data.records import parse_unlabelled
+    from bench import pooled
+
+    examples = list(read(data, parse_unlabelled))
+    paragraphs = pooled.pool(examples)
+    # Too few are made up with copies, retitled so that they are not merged.
+    copies = ((f"{title} {copy or ''}", text) for copy in count() for title, text in paragraphs)
+    pooled.write_markdown(list(islice(copies, _PARAGRAPHS)), tmp_path)
+    finished = benchmark.pedantic(lambda: _amgn("ask", examples[-1].question, tmp_path, "--json", *model))
+    assert json.loads(finished.output)["evidence"]
+    _record(results, f"ask, {_PARAGRAPHS:,} paragraphs", finished)
+    results.at_most("amgn ask, seconds", finished.seconds, 30)

@@ -1,0 +1,117 @@
+"""`amgn ask` and `amgn explain`."""
+
+import json
+import shutil
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+
+from amgn import Collection, Pipeline
+from amgn.data.records import parse_unlabelled
+from amgn.explain.page import render
+from tests import samples
+
+pytestmark = pytest.mark.xdist_group("model")
+HOSTILE = '</title><script>alert(1)</script><img src=x onerror="y"> {{ 7*7 }} \x1b[2J'
+
+
+class Page(HTMLParser):
+    """Every element, as (tag, attributes, its text in pieces)."""
+
+    def __init__(self, html):
+        super().__init__()
+        self.elements, self._open = [], []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append((tag, dict(attributes), []))
+        if tag not in ("meta", "td"):
+            self._open.append(self.elements[-1])
+
+    def handle_endtag(self, tag):
+        assert self._open.pop()[0] == tag
+
+    def handle_data(self, data):
+        for _, _, text in self._open:
+            text.append(data)
+
+    def texts(self, tag, kind=None):
+        return ["".join(text) for t, a, text in self.elements if t == tag and kind in (None, a.get("class"))]
+
+
+@pytest.fixture(scope="module")
+def pipeline(model):
+    return Pipeline.from_pretrained(model)
+
+
+def test_the_page_shows_the_prediction_and_the_real_weights(amgn_command, model, pipeline, tmp_path):
+    amgn_command("explain", samples.TRAIN, "--id", "train-2", "--out", tmp_path / "a.html", "--model", model)
+    page, (shown,) = Page((tmp_path / "a.html").read_text()), pipeline.explain(samples.examples()[1:2])
+    prediction = shown.prediction
+    assert page.texts("h1") == [shown.example.question]
+    assert page.texts("bdi", "fact") == [evidence.text for evidence in prediction.evidence]
+    assert page.texts("mark")[0] == prediction.answer == "".join(page.texts("mark")[2:])
+    assert "".join(page.texts("span", "mention")[1:]) == "".join(e["text"] for e in shown.nodes.entities)
+    assert [step.kind for step in prediction.chain] == ["entity", "entity", "sentence", "sentence"]
+    walked = [a["title"] for _, a, _ in page.elements if a.get("class") == "walked"]
+    assert walked == [f"{step.weight:.2f}" for step in prediction.chain[1:]] and len(page.texts("table")) == 8
+
+
+def test_users_text_stays_text(amgn_command, model, tmp_path):
+    document = tmp_path / "<i>\x1b[2J\n.txt"
+    document.write_text(f"Rome {HOSTILE} Paris.")
+    printed = amgn_command("ask", HOSTILE, document, "--model", model, "--html", tmp_path / "a.html").stdout
+    assert "\x1b" not in printed and "<i>\\x1b[2J\\n.txt:1" in printed
+    page = Page((tmp_path / "a.html").read_text())
+    assert page.texts("h1") == [HOSTILE] and not {"script", "img", "i", "link"} & {
+        e[0] for e in page.elements
+    }
+    assert not {"src", "href", "onerror"} & {
+        name for _, attributes, _ in page.elements for name in attributes
+    }
+
+
+@given(context=samples.messy_context)
+def test_any_paragraphs_give_a_page_that_holds_them(pipeline, context):
+    (shown,) = pipeline.explain([parse_unlabelled("id", {"question": "Rome?", "context": context})])
+    prediction = shown.prediction
+    assert Page(render(shown)).texts("bdi", "fact") == [e.text for e in prediction.evidence]
+    assert 0 <= prediction.confidence <= 1
+    for quote in filter(None, (prediction.source, *prediction.evidence, *prediction.chain)):
+        assert shown.example.paragraphs[quote.paragraph].layout()[0].startswith(quote.text, quote.start)
+
+
+def test_ask_cites_files_and_agrees_with_python(amgn_command, model, pipeline):
+    questions = ["Where does the river of Paris end?", "When did the tower open?"]
+    found = json.loads(amgn_command("ask", questions[0], samples.NOTES, "--json", "--model", model).stdout)
+    batch = pipeline.ask_batch(questions, Collection.read(samples.NOTES))
+    assert [p.answer for p in batch] == [found["answer"], pipeline.ask(questions[1], [samples.NOTES]).answer]
+    assert found["confidence"] == pytest.approx(batch[0].confidence, abs=1e-3) and found["chain"]
+    for evidence in found["evidence"]:
+        lines = Path(evidence["file"]).read_text().splitlines()
+        assert evidence["text"] in " ".join(lines[evidence["line"] - 1 :][:2])
+
+
+def test_mistakes_are_named_and_cost_no_file(amgn_command, model, tmp_path):
+    notes, options = shutil.copy(Path(samples.NOTES, "cities.md"), tmp_path), ["--model", model]
+    amgn_command("ask", "Where?", notes, "--html", notes, *options, fails="not a page that amgn wrote")
+    amgn_command("explain", samples.DEV, "--id", "dev-1", "--out", notes, *options, fails="not a page")
+    amgn_command(
+        "explain", samples.DEV, "--id", "x", "--out", tmp_path / "a", *options, fails="no question with"
+    )
+    amgn_command("ask", " ", notes, *options, fails="not blank")
+    amgn_command("ask", "Where?", tmp_path / "absent", *options, fails="no such file or folder")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [
+        Path(samples.NOTES, "cities.md").read_bytes()
+    ]
+    for _ in range(2):
+        amgn_command("ask", "Where?", notes, "--html", tmp_path / "a.html", *options)
+
+
+def test_a_model_with_no_graph_has_a_page_and_no_chain(train, amgn_command, tmp_path):
+    train("--out", tmp_path / "model", "--set", "reader.hops=0")
+    options = ["--model", tmp_path / "model", "--html", tmp_path / "a.html"]
+    assert "Chain" not in amgn_command("ask", "Where?", samples.NOTES, *options).stdout
+    assert not Page((tmp_path / "a.html").read_text()).texts("table")
