@@ -1,5 +1,6 @@
 """The `amgn` command. Heavy imports wait inside the commands that need them."""
 
+import io
 import json
 import sys
 from collections.abc import Callable
@@ -60,10 +61,10 @@ def _explain(example: "Example", model: str | None, precision: str, page: Path |
     return explanation
 
 
-def _show(text: str) -> None:
-    """A terminal that cannot show a character gets its escape."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+@app.callback()
+def _escape_what_the_terminal_cannot_show() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @app.command()
@@ -91,7 +92,7 @@ def ask(
         prediction = _explain(collection.example(question), model, precision, html).prediction
     if any(prediction.dropped):
         print(report_dropped([prediction.dropped]), file=sys.stderr)
-    _show(terminal.as_json(question, prediction) if as_json else terminal.as_text(prediction))
+    print(terminal.as_json(question, prediction) if as_json else terminal.as_text(prediction))
 
 
 @app.command()
@@ -115,7 +116,7 @@ def explain(
         if not found:
             raise UserError(f"{file} has no question with the id {id!r:.80}")
         prediction = _explain(found[0], model, precision, out).prediction
-    _show(terminal.as_text(prediction))
+    print(terminal.as_text(prediction))
 
 
 @app.command()

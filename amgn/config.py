@@ -45,6 +45,7 @@ class EncoderConfig(Settings):
     attention_dropout: Probability | None = None  # None keeps the encoder's own.
     hidden_dropout: Probability | None = None
     adapter_rank: Positive | None = None  # None trains every weight.
+    cpu_precision: Literal["fp32", "int8"] = "fp32"  # What "auto" means in prediction on a CPU.
 
     @model_validator(mode="after")
     def _adapters_have_a_base(self) -> Self:

@@ -15,7 +15,6 @@ from amgn.prediction import Evidence, Prediction, Quote
 
 Pairs = Mapping[frozenset[int], float]
 
-_SELECTOR_WEIGHT = 1.0
 _TINY = 1e-12
 
 
@@ -83,7 +82,7 @@ def _cite(
         best.setdefault(paragraphs[node], node)
     allowed = list(best)[: config.cited_paragraphs]
     votes = {
-        pair: _SELECTOR_WEIGHT * math.log(probability + _TINY) + sum(logits[best[p]] for p in pair)
+        pair: math.log(probability + _TINY) + sum(logits[best[p]] for p in pair)
         for pair, probability in pairs.items()
         if pair <= best.keys()
     }

@@ -22,10 +22,10 @@ from amgn.documents import Collection
 from amgn.errors import UserError
 from amgn.explain import Explanation
 from amgn.locate import locate
-from amgn.nn import precision as precisions
 from amgn.nn.adapters import merge_adapters
 from amgn.nn.encoder import load_tokenizer
 from amgn.nn.output import Attention, ReaderOutput
+from amgn.nn.precision import lower, resolve
 from amgn.prediction import Prediction
 from amgn.readers.amgn import AMGNReader
 from amgn.selectors import SELECTORS, Selection, Selector
@@ -45,7 +45,7 @@ class Pipeline:
     reader: AMGNReader
     featurize: Featurizer
     device: torch.device
-    precision: str = "fp32"
+    precisions: tuple[str, ...] = ("fp32", "fp32")  # Of the selector's encoder and the reader's.
 
     @classmethod
     def from_pretrained(
@@ -61,22 +61,24 @@ class Pipeline:
         folder = locate(folder)
         config = checkpoint.load_config(folder)
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        precision = precisions.resolve(precision, device)
+        precisions = tuple(resolve(precision, part, device) for part in (config.selector, config.reader))
         selector = SELECTORS[config.selector.kind](
             config.selector, checkpoint.load_architecture(folder / "selector"), pretrained=False
         )
         architecture = checkpoint.load_architecture(folder / "reader")
         reader = AMGNReader(config.reader, config.graph, architecture, pretrained=False)
-        for name, module in (("selector", selector), ("reader", reader)):
+        for name, module, arithmetic in zip(
+            ("selector", "reader"), (selector, reader), precisions, strict=True
+        ):
             checkpoint.load_weights(module, folder / checkpoint.WEIGHTS, f"{name}.")
             merge_adapters(module)
-            precisions.lower(module.to(device).eval().pretrained()[0], precision)
+            lower(module.to(device).eval().pretrained()[0], arithmetic)
         encode = PairEncoder(
             load_tokenizer(folder / "selector").backend_tokenizer, config.selector.max_length
         )
         tokenizer = load_tokenizer(folder / "reader").backend_tokenizer
         featurize = Featurizer(tokenizer, config.reader.max_length, config.graph)
-        return cls(config, selector, encode, reader, featurize, device, precision)
+        return cls(config, selector, encode, reader, featurize, device, precisions)
 
     def __call__(self, question: str, paragraphs: Paragraphs) -> Prediction:
         """Answer from (title, sentences) pairs."""
@@ -142,7 +144,7 @@ class Pipeline:
         attention: list[Attention] = []
         logits = [tensor.cpu() for tensor in self.reader(collate(features, graph, self.device), attention)]
         if not all(tensor.isfinite().all() for tensor in logits):
-            cause = "use another precision" if self.precision == "fp16" else "its weights are damaged"
+            cause = "use another precision" if "fp16" in self.precisions else "its weights are damaged"
             raise UserError(f"the model gives scores that are not finite; {cause}")
         attention = [layer._replace(weights=layer.weights.cpu()) for layer in attention]
         results = []

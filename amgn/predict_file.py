@@ -27,7 +27,7 @@ def predict_file(
 
     folder = locate(model)
     pipeline = Pipeline.from_pretrained(folder, precision=precision)
-    with journal_for(out, f"{version('amgn')} {digest_model(folder)} {pipeline.precision}") as journal:
+    with journal_for(out, f"{version('amgn')} {digest_model(folder)} {pipeline.precisions}") as journal:
         keys = {e.id: journal.key(e) for e in read(source, parse_unlabelled, limit=limit)}
         entries = {id: entry for id, key in keys.items() if (entry := journal.get(key))}
         if entries:
@@ -49,6 +49,7 @@ def predict_file(
                 raise
         if keys.keys() != entries.keys():
             raise UserError(f"{source} changed while it was being read. Run the same command again.")
-        answers, facts = ({id: entries[id][part] for id in keys} for part in (0, 1))
+        answers = {id: entries[id].answer for id in keys}
+        facts = {id: entries[id].supporting_facts for id in keys}
         write_text(out, Submission(answers, facts, convention).to_json())
     print(report_dropped(entry.dropped for entry in entries.values()), file=sys.stderr)

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.numpy import load_file
 
-from amgn import Collection, Pipeline, chain
+from amgn import Collection, Pipeline, chain, checkpoint
 from amgn.data.example import Example
 from amgn.data.files import read
 from amgn.data.records import parse_labelled
@@ -101,18 +102,21 @@ def _print(name: str, rows: Sequence[Figures], baseline: Sequence[Figures] | Non
         print(f"  confidence from {edge:.2f}: {len(scores)} questions, answer F1 {100 * np.mean(scores):.1f}")
 
 
+def _selector(model: Path) -> tuple[object, dict[str, bytes]]:
+    weights = load_file(model / checkpoint.WEIGHTS)
+    own = {name: value.tobytes() for name, value in weights.items() if name.startswith("selector.")}
+    return checkpoint.load_config(model).selector, own
+
+
 def compare(models: Sequence[Path], examples: Sequence[Example], precision: str) -> None:
-    first, *others = pipelines = [Pipeline.from_pretrained(model, precision=precision) for model in models]
-    for model, other in zip(models[1:], others, strict=True):
-        ours, theirs = first.selector.state_dict(), other.selector.state_dict()
-        if other.config.selector != first.config.selector or not all(
-            map(torch.equal, ours.values(), theirs.values())
-        ):
+    pipelines = [Pipeline.from_pretrained(model, precision=precision) for model in models]
+    for model in models[1:]:
+        if _selector(model) != _selector(models[0]):
             raise UserError(f"{model} has another selector than {models[0]}. Train it with selector_from.")
     rows: list[list[Figures]] = [[] for _ in models]
     with progress("scoring", len(examples)) as bar:
         for window in windows(examples, 8):
-            selections = first.select(window)
+            selections = pipelines[0].select(window)
             for pipeline, found in zip(pipelines, rows, strict=True):
                 for example, shown in zip(window, pipeline.explain(window, selections), strict=True):
                     walks = chain_figures(example, shown) if pipeline.config.reader.hops else {}

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from decimal import Decimal
 from typing import Any
 
 from amgn.data.example import Convention, Example, Labels, Paragraph, is_blank, plain_spaces
@@ -55,6 +56,12 @@ def _texts(value: Any, name: str) -> tuple[str, ...]:
     return tuple(value)
 
 
+def whole(value: Any) -> int | None:
+    """3, or the 3.0 that pandas makes of it."""
+    is_number = isinstance(value, int | float | Decimal) and not isinstance(value, bool)
+    return int(value) if is_number and -(2**53) < value < 2**53 and value == int(value) else None
+
+
 def _rows(value: Any, name: str, keys: tuple[str, ...]) -> list[tuple[Any, Any]]:
     """(title, x) from the official [[title, x], ...], from columns, or from objects. `keys` are x's names."""
 
@@ -77,9 +84,9 @@ def _rows(value: Any, name: str, keys: tuple[str, ...]) -> list[tuple[Any, Any]]
 def parse_facts(value: Any, name: str) -> tuple[tuple[str, int], ...]:
     facts = _rows(value, name, ("sent_id",))
     for title, index in facts:
-        if not isinstance(title, str) or type(index) is not int:
+        if not isinstance(title, str) or whole(index) is None:
             raise UserError(f'"{name}" must pair a title with a whole number, got {[title, index]!r:.80}')
-    return tuple(facts)
+    return tuple((title, int(index)) for title, index in facts)
 
 
 def _numbered(record: Record) -> dict[int, Record]:
@@ -88,9 +95,9 @@ def _numbered(record: Record) -> dict[int, Record]:
     if not isinstance(items, list) or not all(isinstance(item, Mapping) for item in items):
         raise UserError('"paragraphs" must be a list of objects with "idx", "title" and "paragraph_text"')
     numbers = [item.get("idx", position) for position, item in enumerate(items)]
-    if any(type(number) is not int for number in numbers) or len(set(numbers)) < len(numbers):
+    if None in map(whole, numbers) or len(set(numbers)) < len(numbers):
         raise UserError('each of "paragraphs" must have its own whole number as "idx"')
-    return dict(zip(numbers, items, strict=True))
+    return dict(zip(map(int, numbers), items, strict=True))
 
 
 def parse_labels(record: Record) -> Labels:

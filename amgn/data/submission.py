@@ -8,7 +8,7 @@ from typing import Any
 
 from amgn.data.example import Convention, Fact
 from amgn.data.files import read
-from amgn.data.records import parse_facts
+from amgn.data.records import parse_facts, whole
 from amgn.errors import UserError
 
 
@@ -57,13 +57,12 @@ class Submission:
 def _load_lines(path: Path) -> Submission:
     def parse(id: str, record: Mapping[str, Any]) -> tuple[str, str, tuple[int, ...]]:
         answer, numbers = record.get("predicted_answer"), record.get("predicted_support_idxs")
-        if not (
-            isinstance(answer, str) and isinstance(numbers, list) and all(type(n) is int for n in numbers)
-        ):
+        if not (isinstance(answer, str) and isinstance(numbers, list) and None not in map(whole, numbers)):
             raise UserError(
-                'it must be a prediction file, with "predicted_answer" and "predicted_support_idxs"'
+                'it must be a prediction file, with text as "predicted_answer" '
+                'and whole numbers as "predicted_support_idxs"'
             )
-        return id, answer, tuple(numbers)
+        return id, answer, tuple(map(int, numbers))
 
     rows = list(read(path, parse))
     return Submission({id: answer for id, answer, _ in rows}, {id: sp for id, _, sp in rows}, "musique")

@@ -21,6 +21,7 @@ _MARKDOWN = (".md", ".markdown")
 _SUFFIXES = (".txt", ".text", *_MARKDOWN)
 _FORMATTED = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".htm", ".html", ".epub")
 _TITLE_CHARS = 100
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")  # As saved from a terminal.
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,8 @@ def _read_text(path: Path) -> str:
     except UnicodeError as error:
         raise UserError(f"{path} is not valid Unicode text ({error}). Save it as UTF-8.") from None
     if "\0" in text:
-        raise UserError(f"{path} is not a text file")
-    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text))
+        raise UserError(f"{path} is not a text file: it holds NUL characters")
+    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", _COLOUR.sub("", text)))
 
 
 def _title(headings: tuple[str, ...], text: str) -> str:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from amgn.config import EncoderConfig
 from amgn.errors import UserError
 
 PRECISIONS = ("auto", "fp32", "bf16", "fp16", "int8")
@@ -14,7 +15,8 @@ _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _WEIGHT_LEVELS = 63  # AVX2 adds two products in 16 bits, which a full 8 bits on both sides would overflow.
 
 
-def resolve(precision: str, device: torch.device) -> str:
+def resolve(precision: str, config: EncoderConfig, device: torch.device) -> str:
+    """What "auto" means for this encoder here."""
     if precision not in PRECISIONS:
         raise UserError(f"precision must be one of {', '.join(PRECISIONS)}, got {precision!r}")
     if precision == "int8" and (device.type != "cpu" or not torch.backends.mkldnn.is_available()):
@@ -23,7 +25,10 @@ def resolve(precision: str, device: torch.device) -> str:
         return precision
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    return "fp32"
+    fast_int8 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith(
+        "AVX"
+    )
+    return config.cpu_precision if device.type == "cpu" and fast_int8 else "fp32"
 
 
 class Int8Linear(nn.Module):
@@ -34,10 +39,9 @@ class Int8Linear(nn.Module):
         weight = layer.weight.detach()
         self._scale = weight.abs().amax(1).clamp(min=1e-12) / _WEIGHT_LEVELS
         self._zero = torch.zeros(len(weight), dtype=torch.long)
-        self._packed = torch.ops.onednn.qlinear_prepack(
-            (weight / self._scale[:, None]).round().to(torch.int8), None
-        )
-        self._sums = (weight / self._scale[:, None]).round().sum(1) * self._scale
+        levels = (weight / self._scale[:, None]).round()
+        self._packed = torch.ops.onednn.qlinear_prepack(levels.to(torch.int8), None)
+        self._sums = levels.sum(1) * self._scale
         self._bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias.detach()
 
     def forward(self, inputs: Tensor) -> Tensor:

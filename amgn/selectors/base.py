@@ -1,7 +1,7 @@
 """What the selectors share: a cross-encoder, and how they are trained and called."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -28,10 +28,7 @@ class Selection:
 
 
 class Selector(Trainable):
-    # A training row's dataclass, the rows of some paragraphs of a question, and rows -> a batch.
-    row_type: ClassVar[type]
-    rows: ClassVar[Callable[[PairEncoder, Example, Sequence[int]], Sequence[Any]]]
-    collate: ClassVar[Callable[[Sequence[Any], torch.device], Any]]
+    row_type: ClassVar[type]  # The dataclass of a training row.
 
     def __init__(self, config: SelectorConfig, architecture: PreTrainedConfig, *, pretrained: bool) -> None:
         super().__init__()
@@ -42,6 +39,15 @@ class Selector(Trainable):
 
     def pretrained(self) -> list[nn.Module]:
         return [self.classifier.base_model]
+
+    @staticmethod
+    @abstractmethod
+    def rows(encode: PairEncoder, example: Example, chosen: Sequence[int]) -> Sequence[Any]:
+        """The training rows for some paragraphs of a question."""
+
+    @staticmethod
+    @abstractmethod
+    def collate(rows: Sequence[Any], device: torch.device) -> Any: ...
 
     @abstractmethod
     def select(self, encode: PairEncoder, examples: Sequence[Example]) -> list[Selection]:

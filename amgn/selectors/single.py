@@ -14,7 +14,9 @@ from amgn.selectors.base import Selection, Selector, by_length
 
 
 class SingleSelector(Selector):
-    row_type, rows, collate = Pair, staticmethod(encode_pairs), staticmethod(collate_pairs)
+    row_type = Pair
+    rows = staticmethod(encode_pairs)
+    collate = staticmethod(collate_pairs)
 
     def forward(self, batch: PairBatch) -> Tensor:
         """(B,) float32 logits that the paragraph holds a supporting fact."""

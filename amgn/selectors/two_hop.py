@@ -57,7 +57,9 @@ def _matches(batch: PairBatch, width: int) -> Tensor:
 
 
 class TwoHopSelector(Selector):
-    row_type, rows, collate = Candidates, staticmethod(encode_candidates), staticmethod(collate_candidates)
+    row_type = Candidates
+    rows = staticmethod(encode_candidates)
+    collate = staticmethod(collate_candidates)
 
     def __init__(self, config: SelectorConfig, architecture: PreTrainedConfig, *, pretrained: bool) -> None:
         super().__init__(config, architecture, pretrained=pretrained)

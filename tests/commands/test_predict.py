@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -193,3 +194,10 @@ def test_other_data_sets_train_predict_and_score(real_data, train, amgn_command,
     assert ('"evidence"' if "2wiki" in name else '"predicted_support_idxs"') in out.read_text()
     scores = json.loads(amgn_command("evaluate", out, dev, "--json").stdout)
     assert scores["sp_f1"] == trained["sp_f1"] > 0 and scores["by_type"]
+
+
+def test_an_ascii_terminal_gets_escapes(tmp_path):
+    (tmp_path / "gold").write_text(json.dumps({"answer": "a", "supporting_facts": [], "type": "pont \u00e9"}))
+    (tmp_path / "out").write_text(json.dumps({"answer": {"0": "a"}, "sp": {"0": []}}))
+    command = [sys.executable, "-m", "amgn", "evaluate", tmp_path / "out", tmp_path / "gold"]
+    assert b"pont \\xe9" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})

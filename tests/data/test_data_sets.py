@@ -86,6 +86,19 @@ def test_musique_tells_paragraphs_of_one_title_apart():
     )
 
 
+def test_indices_may_have_a_decimal_point(tmp_path):
+    floated = [paragraph | {"idx": float(paragraph["idx"])} for paragraph in TWINS["paragraphs"]]
+    records = [TWINS | {"paragraphs": floated}, {"answer": "a", "supporting_facts": [["T", 1.0]]}]
+    (tmp_path / "gold").write_text(json.dumps(records))
+    assert (
+        json.dumps([labels.facts for labels in read_labels(str(tmp_path / "gold")).values()])
+        == '[[3], [["T", 1]]]'
+    )
+    for index in (1.5, float("nan"), float("inf"), True):
+        with pytest.raises(UserError, match="whole number"):
+            parse_labels({"answer": "a", "supporting_facts": [["T", index]]})
+
+
 def test_musique_scores_aliases_and_whole_paragraphs():
     scores = metrics.score_question(parse_labels(TWINS), "le havre.", [3, 7])
     assert [scores[key] for key in ("em", "f1", "sp_prec", "sp_recall")] == [1, 1, 0.5, 1]

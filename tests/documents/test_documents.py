@@ -60,7 +60,7 @@ def test_markdown_becomes_what_a_reader_sees(load, encoding, newline):
 
 
 def test_plain_text_is_titled_by_its_file_whether_wrapped_or_not(load):
-    assert load("Me\u0301lnik is a\ntown. *So*.\n \nNext.", "czech_towns.txt") == [
+    assert load("Me\u0301lnik is a\ntown. *So*.\n \n\x1b[32mNext\x1b[0m.", "czech_towns.txt") == [
         ("czech towns", 1, "Mélnik is a town.", "*So*."),
         ("czech towns", 4, "Next."),
     ]

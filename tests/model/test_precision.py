@@ -42,4 +42,4 @@ def test_a_lowered_encoder_gives_nearly_the_same_logits(precision):
 def test_a_precision_that_cannot_run_is_refused():
     for precision, device in (("int4", "cpu"), ("int8", "cuda")):
         with pytest.raises(UserError, match="precision"):
-            resolve(precision, torch.device(device))
+            resolve(precision, load_recipe("tiny").reader, torch.device(device))

@@ -159,7 +159,7 @@ class _Training:
                 selector,
                 self.recipe.selector_training,
                 pairs.lengths(),
-                lambda indices: type(selector).collate(pairs.take(indices), self.ranks.device),
+                lambda indices: selector.collate(pairs.take(indices), self.ranks.device),
             )
         )
 

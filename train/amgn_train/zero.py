@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+from pathlib import Path
 from typing import Any
 
 import deepspeed
@@ -101,6 +103,11 @@ class ZeroEngine:
         exact = [parameter.detach().to("cpu", copy=True) for parameter in rounded]
         config = deepspeed_config(recipe, parts)
         self._engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        # On a CPU, DeepSpeed leaves 67 MB of shared memory a rank behind. Once all have mapped it, its
+        # name can go.
+        ranks.wait()
+        job = f"{os.environ.get('MASTER_ADDR', '')}_{os.environ.get('MASTER_PORT', '')}"
+        Path(f"/dev/shm/deepspeed_allreduce_buffer_{os.getuid()}_{job}_{ranks.index}").unlink(missing_ok=True)
         for parameter, value in zip(rounded, exact, strict=True):
             self.write(parameter, None, value)
 

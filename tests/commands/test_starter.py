@@ -1,0 +1,53 @@
+"""The packaged model. Its encoders come from the hub."""
+
+import json
+
+import pytest
+from transformers import AutoConfig
+
+from amgn import Pipeline, checkpoint
+from amgn.config import ModelConfig
+from amgn.locate import STARTER
+from amgn_train.recipe import load_recipe
+from tests import samples
+
+pytestmark = pytest.mark.xdist_group("starter")
+
+
+@pytest.fixture(scope="module")
+def _encoders():
+    config = checkpoint.load_config(STARTER)
+    try:
+        for part in (config.selector, config.reader):
+            AutoConfig.from_pretrained(part.encoder)
+    except OSError as error:
+        pytest.skip(f"the hub does not give the starter's encoders here: {error}")
+
+
+def test_it_is_small_and_is_what_its_recipe_describes():
+    assert sum(path.stat().st_size for path in STARTER.rglob("*")) <= 20e6
+    recipe = load_recipe("starter").model_dump(include=set(ModelConfig.model_fields))
+    assert checkpoint.load_config(STARTER).model_dump() == recipe
+    assert load_recipe("starter-wide").reader.cited_paragraphs is None
+
+
+@pytest.mark.usefixtures("_encoders")
+def test_it_is_the_default_and_answers_the_readmes_question(amgn_command):
+    question = "At which port does the river of Paris reach the sea?"
+    found = json.loads(amgn_command("ask", question, samples.NOTES, "--json").stdout)
+    assert found["answer"] == "Le Havre" and found["confidence"] > 0.9
+    assert [evidence["title"] for evidence in found["evidence"]] == ["Paris", "Seine (Rivers)"]
+
+
+@pytest.mark.usefixtures("_encoders")
+def test_format_2_gives_the_figures_that_it_gave_when_saved():
+    pipeline, examples = Pipeline.from_pretrained(None, "cpu", "fp32"), samples.examples(samples.DEV)
+    predictions = list(pipeline.predict(examples))
+    assert [p.answer for p in predictions] == ["Palermo", "Le Havre", "no", "Great Red Spot", "Colosseum"]
+    assert [p.confidence for p in predictions] == pytest.approx(
+        [0.9426, 0.9894, 0.5146, 0.7972, 0.2367], abs=1e-3
+    )
+    pairs = pipeline.selector.score_pairs(pipeline.encode_pair, examples)
+    assert [max(found.values()) for found in pairs] == pytest.approx(
+        [1.0, 1.0, 0.5303, 1.0, 0.6644], abs=1e-3
+    )
