@@ -27,12 +27,6 @@ def decode(
 ) -> Prediction:
     """`output` is one question's: (L,), (L,), (3,), (S,), with any padding. `pairs` are the selector's."""
     nodes = Nodes(example, features)
-    paragraphs = [sentence["paragraph"] for sentence in nodes.sentences]
-    logits = output.support[: len(paragraphs)]
-    probabilities = logits.sigmoid().tolist()
-    cited = _cite(logits.tolist(), probabilities, paragraphs, config, pairs or {})
-    evidence = tuple(Evidence(**nodes.sentences[s], probability=probabilities[s]) for s in cited)
-
     kinds = output.answer_type.softmax(0)
     answer, confidence, source = ANSWER_TYPES[int(kinds.argmax())], float(kinds.max()), None
     if answer == "span":
@@ -40,6 +34,13 @@ def decode(
         source = Quote(**nodes.span(first, last))
         answer = source.text
         confidence *= float(output.start.softmax(0)[first] * output.end.softmax(0)[last])
+
+    paragraphs = [sentence["paragraph"] for sentence in nodes.sentences]
+    logits = output.support[: len(paragraphs)]
+    probabilities = logits.sigmoid().tolist()
+    fitting = {pair: odds for pair, odds in (pairs or {}).items() if not source or source.paragraph in pair}
+    cited = _cite(logits.tolist(), probabilities, paragraphs, config, fitting)
+    evidence = tuple(Evidence(**nodes.sentences[s], probability=probabilities[s]) for s in cited)
 
     read = tuple(dict.fromkeys(paragraphs))
     return Prediction(
@@ -75,7 +76,7 @@ def _cite(
     """The sentence nodes over the threshold, and always the best one.
 
     With `cited_paragraphs`, exactly that many paragraphs are cited: each by at least its best sentence.
-    If that is two, a selector that scores pairs has a say in which.
+    If that is two, a selector that scores pairs has a say in which, among `pairs`.
     """
     best: dict[int, int] = {}
     for node in sorted(range(len(paragraphs)), key=lambda node: -logits[node]):

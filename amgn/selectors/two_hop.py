@@ -116,8 +116,11 @@ class TwoHopSelector(Selector):
 
     @torch.inference_mode()
     def select(self, encode: PairEncoder, examples: Sequence[Example]) -> list[Selection]:
-        config = self.config
-        return [choose(pairs, config.top_k, config.coverage) for pairs in self.score_pairs(encode, examples)]
+        # Its certainty was learnt on a data set's pairs, so for users' documents it never stops early.
+        return [
+            choose(pairs, self.config.top_k, 1 if example.paragraphs[0].file else self.config.coverage)
+            for example, pairs in zip(examples, self.score_pairs(encode, examples), strict=True)
+        ]
 
     @torch.inference_mode()
     def score_pairs(

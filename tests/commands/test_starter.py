@@ -37,6 +37,9 @@ def test_it_is_the_default_and_answers_the_readmes_question(amgn_command):
     found = json.loads(amgn_command("ask", question, samples.NOTES, "--json").stdout)
     assert found["answer"] == "Le Havre" and found["confidence"] > 0.9
     assert [evidence["title"] for evidence in found["evidence"]] == ["Paris", "Seine (Rivers)"]
+    # The selector is sure of another pair here, and the third paragraph has the answer.
+    prediction = Pipeline.from_pretrained().ask("Where does the Vltava end?", samples.NOTES)
+    assert prediction.answer == "Mělník" and "Vltava (Rivers)" in {e.title for e in prediction.evidence}
 
 
 @pytest.mark.usefixtures("_encoders")

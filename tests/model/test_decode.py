@@ -81,3 +81,17 @@ def test_any_logits_give_real_text_and_real_sentences(context, seed):
         (title, i) for title, sentences in context for i, text in enumerate(sentences) if not is_blank(text)
     }
     assert prediction.supporting_facts and set(prediction.supporting_facts) <= real
+
+
+def test_the_selectors_pairs_share_the_vote_and_the_answers_paragraph_is_cited():
+    example, features, output = prepared(CONTEXT)
+    output.support[:4] = torch.tensor([1.0, -1, 2, 3])
+    pairs = {frozenset({0, 1}): 0.9, frozenset({1, 2}): 0.01, frozenset({0, 2}): 0.09}
+
+    def cited(answer_paragraph):
+        peak = 9 * (torch.arange(len(output.start)) == features.token_paragraph.index(answer_paragraph) + 1)
+        answered = output._replace(start=peak.float(), end=peak.float())
+        prediction = decode(example, features, answered, ReaderConfig(cited_paragraphs=2), pairs)
+        return [evidence.paragraph for evidence in prediction.evidence]
+
+    assert (cited(1), cited(2)) == ([0, 1], [0, 2])
