@@ -186,14 +186,23 @@ def test_other_data_sets_train_predict_and_score(real_data, train, amgn_command,
         tmp_path / "model",
     ]
     trained = json.loads(
-        train(*options, "--set", "selector.kind=two-hop", "--set", "reader.support_threshold=0").stdout
+        train(
+            *options,
+            "--set",
+            "selector.kind=two-hop",
+            "--set",
+            "reader.support_threshold=0",
+            "--set",
+            "selector.top_k=20",
+        ).stdout
     )
     for _ in range(2):  # The second run replaces the first's file.
         amgn_command("predict", dev, "--model", tmp_path / "model", "--out", out)
     assert out.read_text() == (tmp_path / "model/dev_predictions.json").read_text()
     assert ('"evidence"' if "2wiki" in name else '"predicted_support_idxs"') in out.read_text()
     scores = json.loads(amgn_command("evaluate", out, dev, "--json").stdout)
-    assert scores["sp_f1"] == trained["sp_f1"] > 0 and scores["by_type"]
+    # This model cites all that it reads, and reads every paragraph.
+    assert scores["sp_f1"] == trained["sp_f1"] and scores["sp_recall"] > 0.7 and scores["by_type"]
 
 
 def test_an_ascii_terminal_gets_escapes(tmp_path):
