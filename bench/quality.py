@@ -6,6 +6,7 @@ python -m bench.quality DEV --skip 500 [MODEL...] [--pooled]
 import argparse
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -90,7 +91,7 @@ def _print(name: str, rows: Sequence[Figures], baseline: Sequence[Figures] | Non
     print(f"\n{name}: {len(rows)} questions, in percent")
     for key in rows[0]:
         values = 100 * np.array([row[key] for row in rows], dtype=float)
-        line = "  {:<32}{:5.1f} [{:.1f}, {:.1f}]".format(key, *interval(values))
+        line = "  {:<33}{:5.1f} [{:.1f}, {:.1f}]".format(key, *interval(values))
         if baseline and key in baseline[0]:
             gaps = values - 100 * np.array([row[key] for row in baseline], dtype=float)
             line += "   less the first: {:+.1f} [{:+.1f}, {:+.1f}]".format(*interval(gaps))
@@ -138,7 +139,8 @@ def ask_pooled(
     with progress("asking", len(examples)) as bar:
         predictions = Pipeline.from_pretrained(model, precision=precision).predict(asked, advance=bar.update)
         for example, candidates, prediction in zip(examples, asked, predictions, strict=True):
-            scores = _scores(example, prediction)
+            # The prediction's indices are into the candidates.
+            scores = _scores(replace(candidates, labels=example.labels), prediction)
             gold = {example.paragraphs[i].display_title for i in example.gold()}
             rows.append(
                 {key: scores[key] for key in ("answer EM", "answer F1", "confidence")}

@@ -179,6 +179,6 @@ def test_prediction(benchmark: Any, results: Results, rehearse: bool, request: p
         work="prediction",
         recipe=name,
         questions=len(examples),
-        dtype="fp32",
+        dtype=" and ".join(dict.fromkeys(pipeline.precisions)),
         error=error,
     )

@@ -10,6 +10,7 @@ from amgn import Pipeline
 from amgn.data.example import is_blank
 from amgn.data.files import read
 from amgn_kernels.backends import cpp
+from bench import quality
 from tests import samples
 
 pytestmark = pytest.mark.xdist_group("model")
@@ -210,3 +211,14 @@ def test_an_ascii_terminal_gets_escapes(tmp_path):
     (tmp_path / "out").write_text(json.dumps({"answer": {"0": "a"}, "sp": {"0": []}}))
     command = [sys.executable, "-m", "amgn", "evaluate", tmp_path / "out", tmp_path / "gold"]
     assert b"pont \\xe9" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+
+
+def test_the_quality_report_agrees_with_evaluate(predict, amgn_command, model, tmp_path, capsys):
+    predict(samples.records())
+    scores = json.loads(amgn_command("evaluate", tmp_path / "out.json", samples.TRAIN, "--json").stdout)
+    quality.main([samples.TRAIN, str(model), str(model)])
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "joint F1" in line]
+    assert [row[2] for row in rows] == [f"{100 * scores['joint_f1']:.1f}"] * 2
+    assert rows[1][-3:] == ["+0.0", "[+0.0,", "+0.0]"]
+    quality.main([samples.TRAIN, str(model), "--pooled"])
+    assert "among the candidates 100.0" in capsys.readouterr().out
