@@ -16,13 +16,14 @@ from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig
 
 from amgn.atomic import atomic_path, write_text
-from amgn.config import ModelConfig, describe
+from amgn.config import describe
 from amgn.errors import UserError
+from amgn.model_config import ModelConfig
 from amgn.nn.adapters import saved_state
 from amgn.nn.encoder import loading
 
-FORMAT_VERSION = 2
-_READABLE = (1, 2)  # Format 2 only adds settings, whose defaults are what format 1 meant.
+FORMAT_VERSION = 3
+_READABLE = (1, 2, 3)  # Each only adds settings, whose defaults are what the earlier ones meant.
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 

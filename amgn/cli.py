@@ -13,7 +13,7 @@ from amgn.errors import UserError, exit_on_user_error, printable
 
 if TYPE_CHECKING:
     from amgn.data.example import Example
-    from amgn.explain import Explanation
+    from amgn.explanation import Explanation
 
 app = typer.Typer(
     help="Answer multi-hop questions with AMGN, and show the evidence.",

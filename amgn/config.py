@@ -1,8 +1,8 @@
 """The settings that a saved model carries. Defaults are the paper's."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from amgn_kernels import MAX_NODES
 
@@ -33,10 +33,6 @@ def describe(error: ValidationError) -> str:
         )
         for fault in error.errors()
     )
-
-
-def _split_commas(value: Any) -> Any:
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
 class EncoderConfig(Settings):
@@ -78,29 +74,32 @@ class GraphConfig(Settings):
 
 
 class ReaderConfig(EncoderConfig):
-    node_dim: Positive = 300  # Not in the paper; DFGN's default.
-    hops: int = Field(default=2, ge=0)
-    update_order: Annotated[tuple[Group, ...], BeforeValidator(_split_commas)] = ("ee", "es", "ss")
-    simultaneous: bool = False
-    projection: Literal["group", "global", "none"] = "group"
-    reformulate: Literal["sentences", "entities", "all", "none"] = "sentences"
+    """What every reader has. Each kind adds its own settings, in its own folder."""
+
+    kind: str
     dropout: Probability = 0.3
-    support_weight: float = Field(default=5.0, ge=0)
     max_answer_tokens: Positive = 16
+
+    @property
+    def most_cited(self) -> int | None:
+        """The most paragraphs that a prediction can cite, if there is a limit."""
+        return None
+
+
+class JointConfig(ReaderConfig):
+    """For a reader that encodes all its paragraphs in one sequence."""
+
+    node_dim: Positive = 300  # Not in AMGN's paper; DFGN's default.
+    support_weight: float = Field(default=5.0, ge=0)
+    encoder_heads: bool = False  # In no paper; it helps when there is little training data.
+
+
+class CitingConfig(JointConfig):
+    """For one that also scores each sentence alone."""
+
     support_threshold: Probability = 0.5
-    # The rest are not in the paper; they help when there is little training data.
-    normalize_nodes: bool = False
-    encoder_heads: bool = False
     cited_paragraphs: Positive | None = None
 
-    @model_validator(mode="after")
-    def _groups_are_distinct(self) -> Self:
-        if not self.update_order or len(set(self.update_order)) < len(self.update_order):
-            raise ValueError("update_order must name at least one group, and each at most once")
-        return self
-
-
-class ModelConfig(Settings):
-    selector: SelectorConfig = SelectorConfig()
-    graph: GraphConfig = GraphConfig()
-    reader: ReaderConfig = ReaderConfig()
+    @property
+    def most_cited(self) -> int | None:
+        return self.cited_paragraphs

@@ -8,27 +8,23 @@ from typing import Self
 
 import torch
 
-from amgn import chain, checkpoint
-from amgn.config import ModelConfig
-from amgn.data.batch import collate
+from amgn import checkpoint
 from amgn.data.example import Example
-from amgn.data.features import Features
-from amgn.data.featurize import Featurizer
-from amgn.data.nodes import Nodes
 from amgn.data.records import parse_unlabelled
+from amgn.data.selection import Selection
 from amgn.data.tokens import PairEncoder
-from amgn.decode import decode
 from amgn.documents import Collection
 from amgn.errors import UserError
-from amgn.explain import Explanation
+from amgn.explanation import Explanation
 from amgn.locate import locate
+from amgn.model_config import ModelConfig
 from amgn.nn.adapters import merge_adapters
 from amgn.nn.encoder import load_tokenizer
-from amgn.nn.output import Attention, ReaderOutput
 from amgn.nn.precision import lower, resolve
 from amgn.prediction import Prediction
-from amgn.readers.amgn import AMGNReader
-from amgn.selectors import SELECTORS, Selection, Selector
+from amgn.readers import reader_type
+from amgn.readers.base import Answerer, Reader
+from amgn.selectors import SELECTORS, Selector
 
 Paragraphs = Sequence[tuple[str, Sequence[str]]]
 Documents = Collection | str | Path | Iterable[str | Path]
@@ -42,8 +38,8 @@ class Pipeline:
     config: ModelConfig
     selector: Selector
     encode_pair: PairEncoder
-    reader: AMGNReader
-    featurize: Featurizer
+    reader: Reader
+    answer: Answerer
     device: torch.device
     precisions: tuple[str, ...] = ("fp32", "fp32")  # Of the selector's encoder and the reader's.
 
@@ -66,19 +62,18 @@ class Pipeline:
             config.selector, checkpoint.load_architecture(folder / "selector"), pretrained=False
         )
         architecture = checkpoint.load_architecture(folder / "reader")
-        reader = AMGNReader(config.reader, config.graph, architecture, pretrained=False)
-        for name, module, arithmetic in zip(
-            ("selector", "reader"), (selector, reader), precisions, strict=True
-        ):
+        reader = reader_type(config.reader.kind)(config.reader, config.graph, architecture, pretrained=False)
+        parts: dict[str, Selector | Reader] = {"selector": selector, "reader": reader}
+        for (name, module), arithmetic in zip(parts.items(), precisions, strict=True):
             checkpoint.load_weights(module, folder / checkpoint.WEIGHTS, f"{name}.")
             merge_adapters(module)
-            lower(module.to(device).eval().pretrained()[0], arithmetic)
+            module.to(device).eval()
+            lower(module.pretrained()[0], arithmetic)
         encode = PairEncoder(
             load_tokenizer(folder / "selector").backend_tokenizer, config.selector.max_length
         )
-        tokenizer = load_tokenizer(folder / "reader").backend_tokenizer
-        featurize = Featurizer(tokenizer, config.reader.max_length, config.graph)
-        return cls(config, selector, encode, reader, featurize, device, precisions)
+        answer = reader.answerer(load_tokenizer(folder / "reader").backend_tokenizer)
+        return cls(config, selector, encode, reader, answer, device, precisions)
 
     def __call__(self, question: str, paragraphs: Paragraphs) -> Prediction:
         """Answer from (title, sentences) pairs."""
@@ -118,44 +113,14 @@ class Pipeline:
     ) -> list[Explanation]:
         """Predictions with all that a page shows. `selections` stand in for the selector's."""
         examples = [replace(example, labels=None) for example in examples]
-        selections = selections or self.select(examples)
-        features = [self.featurize(e, s.paragraphs) for e, s in zip(examples, selections, strict=True)]
-        order = sorted(range(len(examples)), key=lambda i: len(features[i].input_ids))
-        explanations = {}
-        for first in range(0, len(order), batch_size):
-            indices = order[first : first + batch_size]
-            for i, (output, attention) in zip(
-                indices, self.read([features[i] for i in indices]), strict=True
-            ):
-                example, nodes = examples[i], Nodes(examples[i], features[i])
-                prediction = decode(example, features[i], output, self.config.reader, selections[i].pairs)
-                prediction = replace(prediction, chain=chain.trace(example.question, nodes, attention))
-                support = output.support[: len(nodes.sentences)].sigmoid().tolist()
-                explanations[i] = Explanation(example, prediction, nodes, support, attention)
-        return [explanations[i] for i in range(len(examples))]
+        try:
+            return self.answer(examples, selections or self.select(examples), batch_size)
+        except FloatingPointError as error:
+            cause = "use another precision" if "fp16" in self.precisions else "its weights are damaged"
+            raise UserError(f"{error}; {cause}") from None
 
     def select(self, examples: Sequence[Example]) -> list[Selection]:
         return self.selector.select(self.encode_pair, examples)
-
-    @torch.inference_mode()
-    def read(self, features: Sequence[Features]) -> list[tuple[ReaderOutput, list[Attention]]]:
-        """Each question's logits, and its attention over its real nodes, on the CPU."""
-        graph = self.config.graph
-        attention: list[Attention] = []
-        logits = [tensor.cpu() for tensor in self.reader(collate(features, graph, self.device), attention)]
-        if not all(tensor.isfinite().all() for tensor in logits):
-            cause = "use another precision" if "fp16" in self.precisions else "its weights are damaged"
-            raise UserError(f"the model gives scores that are not finite; {cause}")
-        attention = [layer._replace(weights=layer.weights.cpu()) for layer in attention]
-        results = []
-        for b, row in enumerate(features):
-            real = [
-                *range(len(row.entity_start)),
-                *(graph.max_entities + s for s in range(len(row.sentence_start))),
-            ]
-            own = [layer._replace(weights=layer.weights[b, real][:, real]) for layer in attention]
-            results.append((ReaderOutput(*(tensor[b] for tensor in logits)), own))
-        return results
 
 
 def windows(examples: Iterable[Example], batch_size: int) -> Iterator[list[Example]]:

@@ -26,8 +26,9 @@ class Evidence(Quote):
 
 @dataclass(frozen=True)
 class Step(Quote):
-    kind: Literal["entity", "sentence"]
-    weight: float | None  # The attention that the step before pays to this one.
+    kind: Literal["entity", "sentence", "answer"]
+    weight: float | None  # Of the step to here, from 0 to 1. None at the start of a walk.
+    question: str | None = None  # The sub-question that this answers.
 
 
 @dataclass(frozen=True)
@@ -42,3 +43,4 @@ class Prediction:
     evidence: tuple[Evidence, ...]  # The supporting sentences.
     source: Quote | None  # Where the answer was taken from. None for yes and no.
     chain: tuple[Step, ...] = ()
+    route: str | None = None  # How a reader that has several ways of answering went about it.

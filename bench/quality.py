@@ -5,6 +5,7 @@ python -m bench.quality DEV --skip 500 [MODEL...] [--pooled]
 
 import argparse
 import tempfile
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,18 +14,20 @@ import numpy as np
 import torch
 from safetensors.numpy import load_file
 
-from amgn import Collection, Pipeline, chain, checkpoint
+from amgn import Collection, Pipeline, checkpoint
 from amgn.data.example import Example
 from amgn.data.files import read
 from amgn.data.records import parse_labelled
 from amgn.errors import UserError, exit_on_user_error
-from amgn.explain import Explanation
+from amgn.explanation import Explanation
 from amgn.locate import STARTER
 from amgn.memory import keep_freed_memory
 from amgn.metrics import score_question
 from amgn.pipeline import windows
 from amgn.prediction import Prediction
 from amgn.progress import progress
+from amgn.readers.amgn import chain
+from amgn.walks import walk
 from bench import pooled
 
 Figures = dict[str, float]
@@ -57,14 +60,14 @@ def _even(weights: torch.Tensor) -> torch.Tensor:
     return linked / linked.sum(1, keepdim=True).clamp(min=1)
 
 
-def chain_figures(example: Example, explanation: Explanation) -> Figures:
+def chain_figures(example: Example, explanation: chain.GraphExplanation) -> Figures:
     """Whether each kind of walk ends on a gold supporting fact. Having no chain is a miss."""
     assert example.labels
     nodes = explanation.nodes
     facts = (example.paragraphs[s["paragraph"]].cite(s["sentence"]) for s in nodes.sentences)
     gold = torch.tensor([False] * len(nodes.entities) + [fact in example.labels.facts for fact in facts])
-    start, steps = chain.starts(example.question, nodes), chain.moves(explanation.attention)
-    traced, even = chain.walk(start, steps), chain.walk(start, list(map(_even, steps)))
+    start, steps = chain.starts(nodes), chain.moves(explanation.attention)
+    traced, even = walk(start, steps), walk(start, list(map(_even, steps)))
     figures = {
         "chain ends on gold": float(bool(traced) and gold[traced[-1][0]]),
         "likeliest walk at even weights": float(bool(even) and gold[even[-1][0]]),
@@ -85,6 +88,13 @@ def _scores(example: Example, prediction: Prediction) -> Figures:
         "more than two selected": len(prediction.paragraph_indices) > 2,
         "confidence": prediction.confidence,
     }
+
+
+def _figures(example: Example, shown: Explanation) -> Figures:
+    walks = (
+        chain_figures(example, shown) if isinstance(shown, chain.GraphExplanation) and shown.attention else {}
+    )
+    return _scores(example, shown.prediction) | walks
 
 
 def _print(name: str, rows: Sequence[Figures], baseline: Sequence[Figures] | None = None) -> None:
@@ -115,16 +125,25 @@ def compare(models: Sequence[Path], examples: Sequence[Example], precision: str)
         if _selector(model) != _selector(models[0]):
             raise UserError(f"{model} has another selector than {models[0]}. Train it with selector_from.")
     rows: list[list[Figures]] = [[] for _ in models]
+    selecting, reading = 0.0, [0.0] * len(models)
+    for pipeline in pipelines:
+        pipeline.explain(examples[:1])  # A first call pays for imports and allocation.
     with progress("scoring", len(examples)) as bar:
+        # The readers take turns on each window, so that their times share the machine's moods.
         for window in windows(examples, 8):
+            started = time.perf_counter()
             selections = pipelines[0].select(window)
-            for pipeline, found in zip(pipelines, rows, strict=True):
-                for example, shown in zip(window, pipeline.explain(window, selections), strict=True):
-                    walks = chain_figures(example, shown) if pipeline.config.reader.hops else {}
-                    found.append(_scores(example, shown.prediction) | walks)
+            selecting += time.perf_counter() - started
+            for n, pipeline in enumerate(pipelines):
+                started = time.perf_counter()
+                explanations = pipeline.explain(window, selections)
+                reading[n] += time.perf_counter() - started
+                rows[n] += map(_figures, window, explanations)
             bar.update(len(window))
-    for model, found in zip(models, rows, strict=True):
+    print(f"the selector: {selecting / len(examples):.3f} s a question")
+    for model, found, seconds in zip(models, rows, reading, strict=True):
         _print(str(model), found, None if found is rows[0] else rows[0])
+        print(f"  the reader: {seconds / len(examples):.3f} s a question")
 
 
 def ask_pooled(

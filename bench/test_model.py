@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from amgn.data.batch import Batch, collate
-from amgn.readers.amgn import AMGNReader
+from amgn.readers.amgn.config import AMGNConfig
+from amgn.readers.amgn.model import AMGNReader
 from amgn_kernels import GroupUpdate
 from amgn_train.engine import DTYPES
 from amgn_train.loop import Stage, Trainer
 from amgn_train.ranks import Ranks
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe import Recipe, load_recipe
 from bench import synthetic
 from bench.results import Results
 from bench.timing import DEVICE, Run, interleave, peak_megabytes
@@ -27,6 +28,11 @@ _TOKENS = 384  # HotpotQA's three paragraphs average a little under this.
 
 def _recipe_name(rehearse: bool) -> str:
     return "tiny" if rehearse else "paper" if DEVICE.type == "cuda" else "small"
+
+
+def _untrained(recipe: Recipe, name: str) -> AMGNReader:
+    assert isinstance(recipe.reader, AMGNConfig)
+    return AMGNReader(recipe.reader, recipe.graph, synthetic.architecture(name), pretrained=False).to(DEVICE)
 
 
 def _on_the_reference(reader: AMGNReader) -> AMGNReader:
@@ -102,9 +108,7 @@ def test_training_step(benchmark: Any, results: Results, rehearse: bool) -> None
     size = 32 if name == "paper" else 4
     recipe = load_recipe(name, [f"micro_batch_size={size}", f"reader_training.batch_size={size}"])
     batch = collate(synthetic.features(size, 64 if rehearse else _TOKENS), recipe.graph, DEVICE)
-    reader = AMGNReader(recipe.reader, recipe.graph, synthetic.architecture(name), pretrained=False).to(
-        DEVICE
-    )
+    reader = _untrained(recipe, name)
     twin = _on_the_reference(reader)
     error = _parity(reader, twin, batch)
 
@@ -135,8 +139,8 @@ def test_prediction(benchmark: Any, results: Results, rehearse: bool, request: p
     from amgn.data.files import read
     from amgn.data.records import parse_unlabelled
     from amgn.data.tokens import PairEncoder
-    from amgn.decode import decode
-    from amgn.nn.encoder import scratch_tokenizer
+    from amgn.locate import locate
+    from amgn.nn.encoder import load_tokenizer, scratch_tokenizer
     from amgn.pipeline import Pipeline
     from amgn.selectors.single import SingleSelector
 
@@ -144,33 +148,35 @@ def test_prediction(benchmark: Any, results: Results, rehearse: bool, request: p
     examples = list(read(data, parse_unlabelled, limit=8))
     if folder := request.config.getoption("model"):
         name, pipeline = "trained", Pipeline.from_pretrained(folder, DEVICE)
+        tokenizer = load_tokenizer(locate(folder) / "reader").backend_tokenizer
     else:
         name = _recipe_name(rehearse)
         recipe = load_recipe(name, ["graph.mentions=rules"])
         tokenizer = scratch_tokenizer(p.layout()[0] for e in examples for p in e.paragraphs).backend_tokenizer
+        untrained = _untrained(recipe, name).eval()
         pipeline = Pipeline(
             recipe,
             SingleSelector(recipe.selector, synthetic.architecture(name), pretrained=False).to(DEVICE).eval(),
             PairEncoder(tokenizer, recipe.selector.max_length),
-            AMGNReader(recipe.reader, recipe.graph, synthetic.architecture(name), pretrained=False).to(
-                DEVICE
-            ),
-            Featurizer(tokenizer, recipe.reader.max_length, recipe.graph),
+            untrained,
+            untrained.answerer(tokenizer),
             DEVICE,
         )
-    chosen, reader = [selection.paragraphs for selection in pipeline.select(examples)], pipeline.reader
-    rows = list(map(pipeline.featurize, examples, chosen))
+    selections, reader = pipeline.select(examples), pipeline.reader
+    assert isinstance(reader, AMGNReader), "this profile is of AMGN's stages"
+    featurize = Featurizer(tokenizer, reader.config.max_length, reader.graph)
+    chosen = [selection.paragraphs for selection in selections]
+    rows = list(map(featurize, examples, chosen))
     batch = collate(rows, reader.graph, DEVICE)
     error = _parity(reader, _on_the_reference(reader), batch)
-    outputs = [output for output, _ in pipeline.read(rows)]
+    with torch.no_grad():
+        outputs, traces = zip(*reader.read(rows), strict=True)
     runs: dict[str, Run] = {
         "whole": lambda: list(pipeline.predict(examples)),
         "selector": lambda: pipeline.select(examples),
-        "tokens, mentions and graph": lambda: list(map(pipeline.featurize, examples, chosen)),
+        "tokens, mentions and graph": lambda: list(map(featurize, examples, chosen)),
         **_stages(reader, lambda: reader(batch), torch.no_grad()(lambda run: run()), backward=False),
-        "decoding": lambda: [
-            decode(*item, reader.config) for item in zip(examples, rows, outputs, strict=True)
-        ],
+        "decoding": lambda: list(map(reader.interpret, examples, selections, rows, outputs, traces)),
     }
     _record(
         results,

@@ -25,19 +25,24 @@ def _repeat(source: str, copies: int, target: Path) -> None:
 def _prepare(data: str, cache: str) -> dict[str, float]:
     """All that `small` prepares. The first distractor stands in for the trained selector's choice."""
     from amgn.nn.encoder import load_tokenizer
+    from amgn.readers import reader_type
     from amgn_train.batches import epoch_batches
     from amgn_train.prepare import Preparation, Questions
     from amgn_train.recipe import load_recipe
+    from bench import synthetic
 
     recipe = load_recipe("small", [f"cache_dir={cache}"])
     selector, reader = (
         load_tokenizer(part.encoder).backend_tokenizer for part in (recipe.selector, recipe.reader)
     )
+    # The rows do not depend on the encoder's size.
+    model = reader_type("amgn")(recipe.reader, recipe.graph, synthetic.architecture("tiny"), pretrained=False)
+    lesson = model.lesson("", reader)
     start = time.perf_counter()
     questions = Questions(data, None, unique_ids=True)
     preparation = Preparation(questions, recipe)
     pairs = preparation.pairs(selector)
-    features = preparation.features(reader, [(e.gold() + e.distractors())[:3] for e in questions])
+    features = preparation.features(lesson, reader, [(e.gold() + e.distractors())[:3] for e in questions])
     row = {"questions": len(questions), "seconds": time.perf_counter() - start}
     for name, lengths, size in (("selector", pairs.lengths(), 32), ("reader", features.lengths(), 32)):
         padded = sum(len(batch) * int(lengths[batch].max()) for batch in epoch_batches(lengths, size, 0, 0))

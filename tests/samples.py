@@ -11,7 +11,7 @@ from transformers import BertModel
 from amgn.data.featurize import Featurizer
 from amgn.data.records import parse_labelled
 from amgn.nn.encoder import load_architecture, scratch_tokenizer
-from amgn.readers.amgn import AMGNReader
+from amgn.readers import reader_type
 from amgn.selectors import SELECTORS
 from amgn_train.recipe import load_recipe
 
@@ -61,7 +61,9 @@ def features(*settings):
 
 def reader(recipe):
     torch.manual_seed(0)
-    return AMGNReader(recipe.reader, recipe.graph, load_architecture(recipe.reader), pretrained=False)
+    return reader_type(recipe.reader.kind)(
+        recipe.reader, recipe.graph, load_architecture(recipe.reader), pretrained=False
+    )
 
 
 def selector(recipe):

@@ -1,6 +1,5 @@
 """Example and chosen paragraphs -> Features."""
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,40 +7,26 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from amgn.config import GraphConfig
-from amgn.data.answers import occurrences
-from amgn.data.example import Example, Labels, Paragraph, plain_spaces
-from amgn.data.features import ANSWER_TYPES, NO_SPAN, Features
-from amgn.data.tokens import PairEncoder, Tokens
+from amgn.data.answers import locate_answer
+from amgn.data.example import Example
+from amgn.data.features import NO_SPAN, Features
+from amgn.data.tokens import PairEncoder
+from amgn.data.window import Window
 from amgn.errors import UserError
 from amgn.graph.build import Entity, build_edges
 from amgn.graph.mentions import MentionFinder, Span
 
 
-class _Window:
-    """The part of one paragraph that fits the encoder."""
-
-    def __init__(self, index: int, paragraph: Paragraph, tokens: Tokens, positions: range) -> None:
-        self.index, self.cite, self.positions = index, paragraph.cite, positions
-        text, self.sentences = paragraph.layout()
-        offsets = tokens.offsets[positions.start : positions.stop]
-        self._starts, self._ends = [start for start, _ in offsets], [end for _, end in offsets]
-        self.text = plain_spaces(text[: max(self._ends, default=0)])
-
-    def tokens(self, start: int, end: int) -> range:
-        """The token positions that overlap a span of characters."""
-        return self.positions[bisect_right(self._ends, start) : bisect_left(self._starts, end)]
-
-
 @dataclass(frozen=True)
 class _Sentence:
-    window: _Window
+    window: Window
     index: int
     rank: int  # Among the non-blank sentences of its paragraph.
     chars: Span
     tokens: range
 
 
-def _sentences(windows: Sequence[_Window]) -> list[_Sentence]:
+def _sentences(windows: Sequence[Window]) -> list[_Sentence]:
     found = []
     for window in windows:
         for rank, (index, (start, end)) in enumerate(window.sentences.items()):
@@ -56,22 +41,6 @@ def _keep(ranks: Sequence[int], cap: int) -> list[int]:
     return sorted(sorted(range(len(ranks)), key=ranks.__getitem__)[:cap])
 
 
-def _answer(labels: Labels, gold: Sequence[_Window]) -> list[int]:
-    """Only the `gold` paragraphs are searched: a match in a distractor is a coincidence."""
-    if (word := labels.answer.strip().lower()) in ANSWER_TYPES[1:]:
-        return [ANSWER_TYPES.index(word), NO_SPAN, NO_SPAN]
-    candidates = []
-    for window in gold:
-        supporting = [span for s, span in window.sentences.items() if window.cite(s) in labels.facts]
-        for answer in (labels.answer, *labels.aliases):
-            for start, end, whole, same_case in occurrences(answer, window.text):
-                if tokens := window.tokens(start, end):
-                    supported = any(a < end and start < b for a, b in supporting)
-                    merit = whole, answer == labels.answer, supported, same_case
-                    candidates.append((merit, [0, tokens[0], tokens[-1]]))
-    return max(candidates, key=lambda c: c[0])[1] if candidates else [0, NO_SPAN, NO_SPAN]
-
-
 class Featurizer:
     def __init__(self, tokenizer: Tokenizer, max_length: int, graph: GraphConfig) -> None:
         self._encode = PairEncoder(tokenizer, max_length)
@@ -83,7 +52,7 @@ class Featurizer:
         paragraphs = [example.paragraphs[i] for i in chosen]
         tokens = self._encode(example.question, [paragraph.layout()[0] for paragraph in paragraphs])
         windows = [
-            _Window(index, paragraph, tokens, positions)
+            Window(index, paragraph, tokens, positions)
             for index, paragraph, positions in zip(chosen, paragraphs, tokens.paragraphs, strict=True)
         ]
         visible = _sentences(windows)
@@ -140,6 +109,8 @@ class Featurizer:
             facts, nodes = set(example.labels.facts), [s.window.cite(s.index) for s in sentences]
             features.support = [int(node in facts) for node in nodes]
             gold = example.gold()
-            features.answer = _answer(example.labels, [window for window in windows if window.index in gold])
+            features.answer = locate_answer(
+                example.labels, [window for window in windows if window.index in gold]
+            )
             features.dropped[-2:] = int(features.answer[:2] == [0, NO_SPAN]), len(facts - set(nodes))
         return features

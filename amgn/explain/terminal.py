@@ -19,14 +19,17 @@ def as_text(prediction: Prediction) -> str:
     lines = [prediction.answer, f"confidence {prediction.confidence:.2f}", "", "Supporting sentences"]
     lines += (f"  {e.probability:.2f}  {e.text}  [{_where(e)}]" for e in prediction.evidence)
     if prediction.chain:
-        lines += ["", "Chain, with the attention along it"]
+        lines += [
+            "",
+            "Chain, with each step's weight" + (f" ({prediction.route})" if prediction.route else ""),
+        ]
     for step in prediction.chain:
         weight = "from" if step.weight is None else f"{step.weight:.2f}"
-        lines.append(f"  {weight}  {step.kind:<8}  {step.text}  [{_where(step)}]")
+        lines.append(f"  {weight}  {step.question or step.kind:<8}  {step.text}  [{_where(step)}]")
     return "\n".join(map(_line, lines))
 
 
 def as_json(question: str, prediction: Prediction) -> str:
     fields = asdict(prediction)
-    wanted = ("answer", "confidence", "source", "evidence", "chain")
+    wanted = ("answer", "confidence", "source", "evidence", "chain", "route")
     return json.dumps({"question": question, **{name: fields[name] for name in wanted}}, indent=2)

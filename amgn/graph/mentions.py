@@ -11,7 +11,7 @@ Tagger = Callable[[Sequence[str]], list[list[Span]]]
 _QUALIFIER = re.compile(r"\s*\([^()]*\)$")
 _CAPITALISED = r"^[A-Z\u00c0-\u00d6\u00d8-\u00de\u0391-\u03a9\u0400-\u042f]"
 _JOINERS = ["of", "the", "de", "del", "la", "van", "von", "der", "&", "-"]
-_MONTHS = [
+MONTHS = [
     *("January", "February", "March", "April", "May", "June", "July"),
     *("August", "September", "October", "November", "December"),
 ]
@@ -66,7 +66,7 @@ def _rule_tagger(*, names: bool) -> Tagger:
     from spacy.matcher import Matcher
 
     nlp = spacy.blank("en")
-    month, digits = {"ORTH": {"IN": _MONTHS}}, {"IS_DIGIT": True}
+    month, digits = {"ORTH": {"IN": MONTHS}}, {"IS_DIGIT": True}
     matcher = Matcher(nlp.vocab)
     matcher.add(
         "number",

@@ -9,8 +9,11 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from torch import nn
 from transformers import (
     AutoConfig,
+    AutoModel,
+    AutoModelForQuestionAnswering,
     AutoTokenizer,
     BertConfig,
     PreTrainedConfig,
@@ -22,6 +25,7 @@ from transformers.utils import logging
 from amgn.config import SCRATCH, EncoderConfig
 from amgn.data.batch import TokenBatch
 from amgn.errors import UserError, printable
+from amgn.nn.adapters import add_adapters
 
 _SCRATCH_VOCABULARY = 2000
 _WEIGHTS = "model.safetensors"
@@ -112,6 +116,18 @@ def build(
             ignore_mismatched_sizes=True,
             local_files_only=here and not pretrained,  # Answering need not wait for a network.
         )
+
+
+def build_reader(
+    config: EncoderConfig, architecture: PreTrainedConfig, pretrained: bool
+) -> tuple[PreTrainedModel, nn.Module | None]:
+    """A bare encoder with any adapters, and its span head if it was trained for question answering."""
+    answers = any(name.endswith("ForQuestionAnswering") for name in architecture.architectures or ())
+    model = build(AutoModelForQuestionAnswering if answers else AutoModel, config, architecture, pretrained)
+    if getattr(model.base_model, "pooler", None) is not None:
+        model.base_model.pooler = None  # It would never get a gradient.
+    add_adapters(model.base_model, config)
+    return model.base_model, getattr(model, "qa_outputs", None)
 
 
 def run(model: PreTrainedModel, tokens: TokenBatch, **options: Any) -> Any:

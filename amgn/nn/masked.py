@@ -13,3 +13,13 @@ def masked_max(states: Tensor, mask: Tensor) -> Tensor:
     """(B, L, D) and (B, L) -> (B, D). An empty row gives zeros."""
     best = torch.where(mask[..., None], states, torch.finfo(states.dtype).min).amax(1)
     return torch.where(mask.any(1, keepdim=True), best, 0)
+
+
+def masked_mean(states: Tensor, mask: Tensor) -> Tensor:
+    """(B, L, D) and (B, N, L) bool -> (B, N, D). An empty row gives zeros."""
+    return (mask / mask.sum(-1, keepdim=True).clamp(min=1)).to(states.dtype) @ states
+
+
+def only_where(mask: Tensor, logits: Tensor) -> Tensor:
+    """Float32 logits of the same shape, the lowest float outside `mask`."""
+    return torch.where(mask, logits.float(), torch.finfo(torch.float32).min)

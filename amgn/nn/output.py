@@ -1,5 +1,7 @@
 """What a reader returns, and the joint loss on it."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch.nn import functional as F
 
 from amgn.data.batch import Batch
 from amgn.data.features import NO_SPAN
+from amgn.nn.masked import only_where
 
 
 class ReaderOutput(NamedTuple):
@@ -18,23 +21,41 @@ class ReaderOutput(NamedTuple):
     support: Tensor  # (B, S)
 
 
-class Attention(NamedTuple):
-    """The weights of one graph update, summed over its relations."""
+def reader_output(batch: Batch, answer: Sequence[Tensor], support: Tensor) -> ReaderOutput:
+    """From logits (B, L), (B, L), (B, 3) and (B, S) that still cover the padding."""
+    start, end, kind = answer
+    return ReaderOutput(
+        start=only_where(batch.context_mask, start),
+        end=only_where(batch.context_mask, end),
+        answer_type=kind.float(),
+        support=only_where(_real_sentences(batch), support),
+    )
 
-    hop: int
-    group: str
-    weights: Tensor  # (..., N, N), receiver then sender
+
+def unbatch(logits: Sequence[Tensor]) -> list[ReaderOutput]:
+    """Each question's own logits, with any padding."""
+    return [ReaderOutput(*row) for row in zip(*logits, strict=True)]
+
+
+def _real_sentences(batch: Batch) -> Tensor:
+    spans = batch.spans[:, -batch.support.shape[1] :]
+    return spans[..., 1] > spans[..., 0]
+
+
+def span_loss(start: Tensor, end: Tensor, span: Tensor) -> Tensor:
+    """(B, L) logits and the (B, 2) first and last tokens -> (B,), which is zero for NO_SPAN."""
+    loss = partial(F.cross_entropy, ignore_index=NO_SPAN, reduction="none")
+    return loss(start, span[:, 0]) + loss(end, span[:, 1])
+
+
+def answer_loss(output: ReaderOutput, batch: Batch) -> Tensor:
+    """(B,): one loss a question, so that a mean does not depend on how a batch is split."""
+    kind = F.cross_entropy(output.answer_type, batch.answer[:, 0], reduction="none")
+    return span_loss(output.start, output.end, batch.answer[:, 1:]) + kind
 
 
 def joint_loss(output: ReaderOutput, batch: Batch, support_weight: float) -> Tensor:
-    """(B,): one loss a question, so that a mean does not depend on how a batch is split."""
-    kind, start, end = batch.answer.unbind(1)
-    spans = batch.spans[:, -output.support.shape[1] :]
-    real = spans[..., 1] > spans[..., 0]
+    """(B,)"""
+    real = _real_sentences(batch)
     support = F.binary_cross_entropy_with_logits(output.support, batch.support.float(), reduction="none")
-    return (
-        F.cross_entropy(output.start, start, ignore_index=NO_SPAN, reduction="none")
-        + F.cross_entropy(output.end, end, ignore_index=NO_SPAN, reduction="none")
-        + F.cross_entropy(output.answer_type, kind, reduction="none")
-        + support_weight * (support * real).sum(1) / real.sum(1)
-    )
+    return answer_loss(output, batch) + support_weight * (support * real).sum(1) / real.sum(1)

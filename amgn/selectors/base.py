@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -12,19 +11,13 @@ from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 from amgn.config import SelectorConfig
 from amgn.data.candidates import Pair
 from amgn.data.example import Example
+from amgn.data.selection import Selection
 from amgn.data.tokens import PairEncoder
 from amgn.nn import encoder
 from amgn.nn.adapters import add_adapters
 from amgn.nn.trainable import Trainable
 
 _BATCH_SIZE = 16
-
-
-@dataclass(frozen=True)
-class Selection:
-    paragraphs: list[int]  # Indices into the example's, best first.
-    # The probability that two of them are the pair needed, from a selector that scores pairs.
-    pairs: dict[frozenset[int], float] = field(default_factory=dict)
 
 
 class Selector(Trainable):

@@ -8,9 +8,10 @@ from torch.nn import functional as F
 
 from amgn.data.candidates import Pair, PairBatch, collate_pairs, encode_pairs
 from amgn.data.example import Example
+from amgn.data.selection import Selection
 from amgn.data.tokens import PairEncoder
 from amgn.nn import encoder
-from amgn.selectors.base import Selection, Selector, by_length
+from amgn.selectors.base import Selector, by_length
 
 
 class SingleSelector(Selector):

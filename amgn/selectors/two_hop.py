@@ -25,9 +25,10 @@ from amgn.data.candidates import (
 )
 from amgn.data.example import Example
 from amgn.data.links import LINK_CLUES, OWN_CLUES, Clues
+from amgn.data.selection import Selection
 from amgn.data.tokens import PairEncoder
 from amgn.nn import encoder
-from amgn.selectors.base import Selection, Selector, by_length
+from amgn.selectors.base import Selector, by_length
 
 _DIM = 64
 _BEAM = 10  # First paragraphs that are followed up, which keeps the cost linear in the candidates.

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
@@ -12,33 +11,10 @@ from amgn import Collection, Pipeline
 from amgn.data.records import parse_unlabelled
 from amgn.explain.page import render
 from tests import samples
+from tests.pages import Page
 
 pytestmark = pytest.mark.xdist_group("model")
 HOSTILE = '</title><script>alert(1)</script><img src=x onerror="y"> {{ 7*7 }} \x1b[2J'
-
-
-class Page(HTMLParser):
-    """Every element, as (tag, attributes, its text in pieces)."""
-
-    def __init__(self, html):
-        super().__init__()
-        self.elements, self._open = [], []
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.elements.append((tag, dict(attributes), []))
-        if tag not in ("meta", "td"):
-            self._open.append(self.elements[-1])
-
-    def handle_endtag(self, tag):
-        assert self._open.pop()[0] == tag
-
-    def handle_data(self, data):
-        for _, _, text in self._open:
-            text.append(data)
-
-    def texts(self, tag, kind=None):
-        return ["".join(text) for t, a, text in self.elements if t == tag and kind in (None, a.get("class"))]
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,8 @@ import pytest
 from transformers import AutoConfig
 
 from amgn import Pipeline, checkpoint
-from amgn.config import ModelConfig
 from amgn.locate import STARTER
+from amgn.model_config import ModelConfig
 from amgn_train.recipe import load_recipe
 from tests import samples
 

@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from amgn import Pipeline
+from amgn.data.featurize import Featurizer
+from amgn.nn.encoder import load_tokenizer
 from amgn_train import folder, loop
 from tests import samples
 
@@ -137,7 +139,9 @@ def test_a_model_in_format_1_gives_the_logits_that_it_gave_when_saved():
     example = samples.examples(SAVED / "format-1/questions.json")[0]
     expected = json.loads((SAVED / "format-1/expected.json").read_text())
     assert pipeline.select([example])[0].paragraphs == expected["selected"]
-    ((output, _),) = pipeline.read([pipeline.featurize(example, expected["selected"])])
+    tokenizer = load_tokenizer(SAVED / "format-1/model/reader").backend_tokenizer
+    featurize = Featurizer(tokenizer, pipeline.config.reader.max_length, pipeline.config.graph)
+    ((output, _),) = pipeline.reader.read([featurize(example, expected["selected"])])
     for name, logits in output._asdict().items():
         assert logits.tolist() == pytest.approx(expected[name], rel=1e-4, abs=1e-4)
 

@@ -3,11 +3,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from amgn.config import ReaderConfig
 from amgn.data.example import is_blank
+from amgn.data.nodes import Nodes
 from amgn.data.records import parse_unlabelled
 from amgn.decode import decode
 from amgn.nn.output import ReaderOutput
+from amgn.readers.amgn.config import AMGNConfig
 from tests import samples
 
 CONTEXT = [
@@ -35,10 +36,11 @@ def test_the_answer_and_the_titles_are_the_files_own_text():
     output.end[features.char_end.index(text.index("km") + 2)] = 9
     output.start[1] = output.end[1] = 50  # In the question.
     output.support[1] = 1
-    prediction = decode(example, features, output, ReaderConfig())
+    prediction = decode(Nodes(example, features), output, AMGNConfig())
     assert (prediction.answer, prediction.supporting_facts) == ("5\xa0km", (("A &amp; B", 2),))
     assert (
-        decode(example, features, output._replace(answer_type=torch.eye(3)[2]), ReaderConfig()).answer == "no"
+        decode(Nodes(example, features), output._replace(answer_type=torch.eye(3)[2]), AMGNConfig()).answer
+        == "no"
     )
 
 
@@ -46,8 +48,8 @@ def test_a_span_keeps_to_one_paragraph_and_to_its_length():
     example, features, output = prepared(CONTEXT)
     first = features.token_paragraph.index(1)
     output.start[first - 1], output.end[first], output.start[first], output.end[first + 3] = 9, 9, 5, 10
-    assert decode(example, features, output, ReaderConfig(max_answer_tokens=3)).answer == "Rome"
-    assert decode(example, features, output, ReaderConfig(max_answer_tokens=1)).answer == "Rome"
+    assert decode(Nodes(example, features), output, AMGNConfig(max_answer_tokens=3)).answer == "Rome"
+    assert decode(Nodes(example, features), output, AMGNConfig(max_answer_tokens=1)).answer == "Rome"
 
 
 @pytest.mark.parametrize(
@@ -63,7 +65,9 @@ def test_which_sentences_are_cited(logits, paragraphs, expected):
     example, features, output = prepared(CONTEXT)
     output.support[:4] = torch.tensor(logits)
     assert (
-        list(decode(example, features, output, ReaderConfig(cited_paragraphs=paragraphs)).supporting_facts)
+        list(
+            decode(Nodes(example, features), output, AMGNConfig(cited_paragraphs=paragraphs)).supporting_facts
+        )
         == expected
     )
 
@@ -75,7 +79,7 @@ def test_any_logits_give_real_text_and_real_sentences(context, seed):
     output = output._replace(
         **{name: torch.randn_like(getattr(output, name)) - 2 for name in ("start", "end", "support")}
     )
-    prediction = decode(example, features, output, ReaderConfig())
+    prediction = decode(Nodes(example, features), output, AMGNConfig())
     assert prediction.answer and any(prediction.answer in p.layout()[0] for p in example.paragraphs)
     real = {
         (title, i) for title, sentences in context for i, text in enumerate(sentences) if not is_blank(text)
@@ -91,7 +95,7 @@ def test_the_selectors_pairs_share_the_vote_and_the_answers_paragraph_is_cited()
     def cited(answer_paragraph):
         peak = 9 * (torch.arange(len(output.start)) == features.token_paragraph.index(answer_paragraph) + 1)
         answered = output._replace(start=peak.float(), end=peak.float())
-        prediction = decode(example, features, answered, ReaderConfig(cited_paragraphs=2), pairs)
+        prediction = decode(Nodes(example, features), answered, AMGNConfig(cited_paragraphs=2), pairs)
         return [evidence.paragraph for evidence in prediction.evidence]
 
     assert (cited(1), cited(2)) == ([0, 1], [0, 2])

@@ -2,20 +2,27 @@
 
 import numpy as np
 
-from amgn.data.batch import collate
 from amgn.data.tokens import PairEncoder
 from amgn_train.loop import Stage
 from tests import samples
 
 
-def reader_stage(recipe, device=samples.CPU):
-    rows = samples.features()
+def reader_stage(recipe, part=""):
+    """Thirteen rows. Where a reader has one row a question, they are the samples' in order."""
+    reader = samples.reader(recipe).eval()
+    lesson = reader.lesson(part, samples.tokenizer().backend_tokenizer)
+    rows = [
+        row
+        for i, e in enumerate(samples.examples())
+        for row in lesson.rows(e, 1 if part == "scorer" else i, (e.gold() + e.distractors())[: 2 + i % 3])
+    ]
+    rows = [rows[round(i * (len(rows) - 1) / 12)] for i in range(13)]
     return Stage(
         "reader",
-        samples.reader(recipe),
+        reader.get_submodule(part),
         recipe.reader_training,
-        np.array([len(row.input_ids) for row in rows]),
-        lambda indices: collate([rows[i] for i in indices], recipe.graph, device),
+        np.zeros(len(rows)),
+        lambda indices: lesson.collate([rows[i] for i in indices], samples.CPU),
     )
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from amgn.data.batch import collate
-from amgn.readers.amgn import AMGNReader
+from amgn.readers.amgn.model import AMGNReader
 from amgn_kernels import GroupUpdate
 from amgn_train.loop import Stage, Trainer
 from amgn_train.ranks import Ranks

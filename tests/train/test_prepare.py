@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from amgn.data.featurize import Featurizer
 from amgn.errors import UserError
-from amgn_train import prepare
 from amgn_train.prepare import Preparation, Questions
 from amgn_train.recipe import load_recipe
 from tests import samples
@@ -14,11 +14,12 @@ def prepared(tmp_path):
     def prepared(*settings, records=None, cache="cache", paragraphs=3):
         (tmp_path / "data.json").write_text(json.dumps(records or samples.records()))
         questions = Questions(str(tmp_path / "data.json"), None, unique_ids=False)
-        preparation = Preparation(
-            questions, load_recipe("tiny", [f"cache_dir={tmp_path / cache}", *settings])
-        )
+        recipe = load_recipe("tiny", [f"cache_dir={tmp_path / cache}", *settings])
+        tokenizer = samples.tokenizer().backend_tokenizer
         chosen = [(example.gold() + example.distractors())[:paragraphs] for example in questions]
-        return preparation.features(samples.tokenizer().backend_tokenizer, chosen)
+        return Preparation(questions, recipe).features(
+            samples.reader(recipe).lesson("", tokenizer), tokenizer, chosen
+        )
 
     return prepared
 
@@ -55,7 +56,7 @@ def test_a_workers_failure_is_raised_and_leaves_no_table(prepared, tmp_path, mon
     def fail(*_):
         raise error("the cause")
 
-    monkeypatch.setattr(prepare.Featurizer, "__call__", fail)
+    monkeypatch.setattr(Featurizer, "__call__", fail)
     with pytest.raises(error, match="the cause"):
         prepared("workers=2", records=samples.records() * 11)
     assert [path for path in (tmp_path / "cache").iterdir() if path.suffix != ".lock"] == []

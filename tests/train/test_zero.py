@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -59,18 +60,35 @@ def folder(tmp_path_factory):
 def test_two_ranks_match_one_process(folder, name):
     settings = (setting.format(folder=folder) for setting in jobs.CONFIGURATIONS[name])
     same_maths = [s for s in settings if s.startswith(("max_grad_norm", "reader.", "selector."))]
-    expected, found = jobs.train([*jobs.PLAIN, *same_maths], ALONE), load_file(folder / f"{name}.safetensors")
-    if not name.startswith(("bf16", "fp16")):
+    assert_matches_one_process(folder / f"{name}.safetensors", same_maths, name.partition("-")[0])
+
+
+@pytest.mark.parametrize(("kind", "part", "stage", "precision"), jobs.PARTS)
+def test_each_readers_parts_match_one_process(folder, kind, part, stage, precision):
+    result = folder / f"{kind}-{part}-{stage}.safetensors"
+    assert_matches_one_process(result, [f"reader.kind={kind}"], precision, part)
+
+
+def assert_matches_one_process(result, settings, precision, part=""):
+    train = partial(jobs.train, [*jobs.PLAIN, *settings], ALONE, part=part)
+    expected, found = train(), load_file(result)
+    if precision not in ("bf16", "fp16"):
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
         return
     torch.testing.assert_close(found.pop("losses"), expected.pop("losses"), rtol=0.01, atol=0)
-    initial = jobs.train(jobs.PLAIN, ALONE, batches=[])
     moved, error = (
         torch.cat([(other[key] - expected[key]).flatten() for key in found]).norm()
-        for other in (initial, found)
+        for other in (train(batches=[]), found)
     )
     # Rounding flips ReLUs and maxima. A wrong gradient scale would give 0.5 or more.
-    assert error < (0.3 if name.startswith("bf16") else 0.15) * moved
+    assert error < (0.3 if precision == "bf16" else 0.15) * moved
+
+
+def test_a_reader_of_two_parts_is_the_same_from_two_ranks(folder):
+    with pytest.raises(SystemExit, match="0"):
+        jobs.command(folder / "two-parts-alone", *jobs.TWO_PARTS)
+    two, one = (load_file(folder / run / "model.safetensors") for run in ("two-parts", "two-parts-alone"))
+    torch.testing.assert_close(two, one, rtol=0, atol=1e-4)
 
 
 def weights(result):

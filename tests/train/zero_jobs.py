@@ -17,6 +17,7 @@ import deepspeed
 import torch
 from safetensors.torch import save_file
 
+from amgn.readers import READERS, reader_type
 from amgn_train import cli
 from amgn_train.checkpoints import restore_weights
 from amgn_train.loop import Trainer
@@ -54,13 +55,28 @@ CONFIGURATIONS = {
     ],
     "own json": ["deepspeed_config={folder}/deepspeed.json"],
 }
+# Every other reader's parts, at each stage's way of dividing them.
+PARTS = [
+    (kind, part, stage, precision)
+    for kind in READERS
+    for part in reader_type(kind).parts
+    for stage, precision in ((2, "fp32"), (3, "fp32"), (1, "bf16"))
+    if kind != "amgn"
+]
+TWO_PARTS = [
+    "reader.kind=decomprc",
+    "reader.decomposition_repeats=1",
+    "reader_training.epochs=1",
+    "reader.dropout=0",
+]
+TWO_PARTS += ["optimizer=sgd", "reader_training.max_steps=3", "selector_training.max_steps=2"]
 RESUMED = [(1, "fp32"), (2, "fp16"), (3, "fp32"), (3, "bf16")]
 ADAM = [*PLAIN, "optimizer=bertadam", "reader_training.learning_rate=1e-3"]
 
 
-def train(settings, ranks, batches=BATCHES, resume=None, save=None):
+def train(settings, ranks, batches=BATCHES, resume=None, save=None, part=""):
     recipe = load_recipe("tiny", settings)
-    stage = (selector_stage if recipe.selector.kind == "two-hop" else reader_stage)(recipe)
+    stage = selector_stage(recipe) if recipe.selector.kind == "two-hop" else reader_stage(recipe, part)
     if resume:
         restore_weights(stage.model, resume)
     trainer = Trainer(stage, recipe, ranks)
@@ -87,6 +103,9 @@ def parity(folder):
 
         for name, settings in CONFIGURATIONS.items():
             keep(name, train([*PLAIN, *(setting.format(folder=folder) for setting in settings)], ranks))
+        for kind, part, stage, precision in PARTS:
+            settings = [*PLAIN, f"reader.kind={kind}", f"zero_stage={stage}", f"precision={precision}"]
+            keep(f"{kind}-{part}-{stage}", train(settings, ranks, part=part))
         for stage, precision in RESUMED:
             settings, name = [*ADAM, f"zero_stage={stage}", f"precision={precision}"], f"{precision}-{stage}"
             keep(f"whole-{name}", train(settings, ranks, save=folder / f"halfway-{name}"))
@@ -95,7 +114,6 @@ def parity(folder):
 
 
 def command(out, *settings):
-    os.fsync = lambda file, sync=os.fsync: (time.sleep(0.03), sync(file))  # Widens the window of a save.
     settings = ["checkpoint_steps=1", "optimizer=bertadam", "reader_training.epochs=4", *settings]
     arguments = ["--recipe", "tiny", "--train", samples.TRAIN, "--out", str(out)]
     cli.app([*arguments, *(part for setting in settings for part in ("--set", setting))])
@@ -109,6 +127,7 @@ def start(job, *args):
     def rank(index):
         os.environ.update(RANK=str(index), LOCAL_RANK=str(index), WORLD_SIZE="2", LOCAL_SIZE="2")
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        os.fsync = lambda file, sync=os.fsync: (time.sleep(0.03), sync(file))  # Widens the window of a save.
         job(*args)
 
     processes = [multiprocessing.get_context("fork").Process(target=rank, args=[index]) for index in range(2)]
@@ -167,6 +186,7 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     samples.features()
     finish(start(parity, folder))
+    finish(start(command, folder / "two-parts", *TWO_PARTS, "zero_stage=3"))
     finish(start(command, folder / "uninterrupted"))
     (folder / "kills.json").write_text(json.dumps(kill_ten_times(folder / "killed")))
     finish(start(command, folder / "killed"))

@@ -15,7 +15,12 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 @app.command(no_args_is_help=True)
 def main(
-    recipe: Annotated[str, typer.Option(help="tiny, small, starter, paper, paper-plus, or a TOML file.")],
+    recipe: Annotated[
+        str,
+        typer.Option(
+            help="tiny, small, starter, paper, paper-plus, dfgn, qfe, cogqa, decomprc, or a TOML file."
+        ),
+    ],
     out: Annotated[Path, typer.Option(help="The run's folder; pass it to --model afterwards.")],
     train: Annotated[
         str, typer.Option(help="A data file, or a hub data set as OWNER/NAME:CONFIG:SPLIT.")

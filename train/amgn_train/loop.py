@@ -37,7 +37,7 @@ class Trainer:
     def __init__(self, stage: Stage, recipe: Recipe, ranks: Ranks) -> None:
         self._stage, self._recipe, self._ranks = stage, recipe, ranks
         model = stage.model.to(ranks.device).train()
-        if recipe.gradient_checkpointing:
+        if recipe.gradient_checkpointing and model.pretrained():
             encoder: Any = model.pretrained()[0]
             encoder.gradient_checkpointing_enable({"use_reentrant": True})  # The kind that ZeRO-3 supports.
         optimizer = build_optimizer(model, recipe, stage.schedule, ranks.device)

@@ -16,14 +16,13 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import amgn
 from amgn.data.example import Convention, Example
-from amgn.data.features import Features
-from amgn.data.featurize import Featurizer
 from amgn.data.files import read
 from amgn.data.records import parse_labelled
 from amgn.data.tokens import PairEncoder
 from amgn.errors import UserError
 from amgn.locate import digest_files
 from amgn.progress import progress
+from amgn.readers.base import Lesson
 from amgn.selectors import SELECTORS
 from amgn_train.cache import Cache, Rows, fingerprint
 from amgn_train.recipe import Recipe
@@ -31,6 +30,7 @@ from amgn_train.rows import Prepared, schema_of
 
 T = TypeVar("T")
 
+_ROOT = Path(amgn.__file__).parent
 _CHUNK = 64
 _MAX_DEFAULT_WORKERS = 16
 
@@ -92,8 +92,7 @@ def _unchanged(item: T) -> T:
 @cache
 def _code() -> list[str]:
     """Any change to the code that prepares data changes the cache's keys."""
-    root = Path(amgn.__file__).parent
-    sources = [*sorted(root.glob("data/*.py")), *sorted(root.glob("graph/*.py")), Path(__file__)]
+    sources = [*sorted(_ROOT.glob("data/*.py")), *sorted(_ROOT.glob("graph/*.py")), Path(__file__)]
     return [digest_files(sources), version("spacy"), version("tokenizers")]
 
 
@@ -128,24 +127,41 @@ class Preparation:
         )
         return self._prepare(key, selector.row_type, convert)
 
-    def features(self, tokenizer: Tokenizer, chosen: Sequence[Sequence[int]]) -> Prepared[Features]:
-        """The paragraphs `chosen` for each question, shuffled so that their order tells nothing."""
+    def features(
+        self,
+        lesson: Lesson,
+        tokenizer: Tokenizer,
+        chosen: Sequence[Sequence[int]],
+        learnt: Sequence[Path] = (),
+    ) -> Prepared[Any]:
+        """From the paragraphs `chosen` for each question, shuffled so that their order tells nothing.
+
+        `learnt` are the weights of any parts of the reader that run to make the rows.
+        """
         recipe = self._recipe
-        featurize = Featurizer(tokenizer, recipe.reader.max_length, recipe.graph)
 
-        def convert(position: int, example: Example) -> list[Features]:
+        def convert(position: int, example: Example) -> Sequence[Any]:
             order = np.random.default_rng([recipe.seed, position]).permutation(chosen[position])
-            return [featurize(example, order.tolist())]
+            return lesson.rows(example, position, order.tolist())
 
-        graph = [recipe.graph.model_dump(), _tagger(recipe.graph.mentions)]
-        key = self.key("features", tokenizer.to_str(), recipe.reader.max_length, graph, recipe.seed, chosen)
-        return self._prepare(key, Features, convert)
+        reader = [
+            recipe.reader.kind,
+            recipe.reader.max_length,
+            _tagger(recipe.graph.mentions),
+            lesson.settings,
+        ]
+        code = digest_files(sorted(_ROOT.rglob("*.py")))
+        key = self.key(
+            "features", tokenizer.to_str(), reader, code, digest_files(learnt), recipe.seed, chosen
+        )
+        # A model on a GPU does not survive a fork.
+        return self._prepare(key, lesson.row_type, convert, forks=not learnt)
 
     def _prepare(
-        self, key: str, row_type: type[T], convert: Callable[[int, Example], Sequence[T]]
+        self, key: str, row_type: type[T], convert: Callable[[int, Example], Sequence[T]], forks: bool = True
     ) -> Prepared[T]:
         workers = self._recipe.workers or min(os.cpu_count() or 1, _MAX_DEFAULT_WORKERS)
-        workers = min(workers, -(-len(self.questions) // _CHUNK))
+        workers = min(workers, -(-len(self.questions) // _CHUNK)) if forks else 1
 
         def build() -> Iterator[Rows]:
             # The loader takes from its workers in turn, which keeps the file's order.

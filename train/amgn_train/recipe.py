@@ -9,8 +9,13 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
-from amgn.config import ModelConfig, Positive, Settings, describe
+from amgn.config import Positive, Settings, describe
 from amgn.errors import UserError
+from amgn.locate import STARTER
+from amgn.model_config import ModelConfig, reader_config_type
+from amgn.readers import DEFAULT_READER, READERS
+
+_PACKAGED = Path("@starter")
 
 
 class Schedule(Settings):
@@ -54,6 +59,10 @@ class Recipe(ModelConfig, Runtime):
     selector_training: Schedule = Schedule()
     reader_training: Schedule = Schedule()
 
+    @property
+    def selector_source(self) -> Path | None:
+        return STARTER if self.selector_from == _PACKAGED else self.selector_from
+
     def identity(self) -> dict[str, Any]:
         """The settings that decide what is learnt."""
         return self.model_dump(mode="json", exclude={*Runtime.model_fields, "train", "dev"})
@@ -65,6 +74,22 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         nested = isinstance(value, dict) and isinstance(base.get(key), dict)
         merged[key] = merge(base[key], value) if nested else value
     return merged
+
+
+def _extend(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Another kind of reader keeps those of the base's settings that it has too."""
+    reused = base.get("selector_from") == str(_PACKAGED) and "selector_from" not in changes
+    if reused and changes.keys() & {"selector", "selector_training", "negatives"}:
+        raise UserError(
+            "this recipe reuses the starter's selector as it is. To train one, also set selector_from=null."
+        )
+    old, new = base.get("reader"), changes.get("reader")
+    if isinstance(old, dict) and isinstance(new, dict):
+        kind = str(new.get("kind"))
+        if kind in READERS and kind != old.get("kind", DEFAULT_READER):
+            known = reader_config_type(kind).model_fields
+            base = base | {"reader": {key: value for key, value in old.items() if key in known}}
+    return merge(base, changes)
 
 
 def _with_nulls(value: Any) -> Any:
@@ -84,12 +109,12 @@ def _read(name: str, *, packaged_only: bool = False) -> dict[str, Any]:
         raise UserError(f"{name} is not valid TOML: {error}") from None
     settings = _with_nulls(settings)
     base = settings.pop("extends", None)
-    return merge(_read(str(base), packaged_only=True), settings) if base else settings
+    return _extend(_read(str(base), packaged_only=True), settings) if base else settings
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     """A packaged recipe or a TOML file, with KEY=VALUE overrides. The value `null` unsets a key."""
-    settings = _read(name)
+    changes: dict[str, Any] = {}
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
@@ -97,9 +122,9 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         change: Any = _with_nulls(text)
         for part in reversed(key.strip().split(".")):
             change = {part: change}
-        settings = merge(settings, change)
+        changes = merge(changes, change)
     try:
-        recipe = Recipe.model_validate(settings)
+        recipe = Recipe.model_validate(_extend(_read(name), changes))
     except ValidationError as error:
         raise UserError(f"recipe {name}: {describe(error)}") from None
     kind, _, tagger = recipe.graph.mentions.partition(":")

@@ -24,6 +24,9 @@ class Prepared(Generic[T]):
         self.table, self._row_type = table, row_type
 
     def lengths(self) -> np.ndarray:
+        """Each row's tokens, by which batches are grouped."""
+        if "input_ids" not in self.table.column_names:
+            return np.zeros(len(self.table), dtype=int)
         return pyarrow.compute.list_value_length(self.table["input_ids"]).to_numpy()
 
     def take(self, indices: Sequence[int]) -> list[T]:

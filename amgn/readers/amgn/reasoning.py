@@ -1,20 +1,30 @@
 """Multi-step asynchronous reasoning over the graph (Section 3.3)."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from amgn.config import GraphConfig, ReaderConfig
+from amgn.config import GraphConfig
 from amgn.graph.relations import group_relations
 from amgn.nn.masked import masked_softmax
-from amgn.nn.output import Attention
+from amgn.readers.amgn.config import AMGNConfig
 from amgn_kernels import GroupUpdate
+
+
+class Attention(NamedTuple):
+    """The weights of one graph update, summed over its relations."""
+
+    hop: int
+    group: str
+    weights: Tensor  # (..., N, N), receiver then sender
 
 
 class Hop(nn.Module):
     """The question gate (Eq. 5-6), then one update for each group (Eq. 7-12)."""
 
-    def __init__(self, config: ReaderConfig, graph: GraphConfig, number: int = 0) -> None:
+    def __init__(self, config: AMGNConfig, graph: GraphConfig, number: int = 0) -> None:
         super().__init__()
         dim = config.node_dim
         self.number, self.simultaneous = number, config.simultaneous
@@ -46,7 +56,7 @@ class Hop(nn.Module):
 
 
 class Reasoning(nn.Module):
-    def __init__(self, config: ReaderConfig, graph: GraphConfig) -> None:
+    def __init__(self, config: AMGNConfig, graph: GraphConfig) -> None:
         super().__init__()
         self.hops = nn.ModuleList(Hop(config, graph, number) for number in range(config.hops))
         dim = config.node_dim

@@ -9,7 +9,7 @@ from amgn.data.batch import collate
 from amgn.errors import UserError
 from amgn.nn.cascade import BiLSTM
 from amgn.nn.encoder import load_architecture
-from amgn.readers.amgn import AMGNReader
+from amgn.readers.amgn.model import AMGNReader
 from amgn_kernels import group_update
 from amgn_kernels.backends import cpp
 from amgn_train.recipe import load_recipe

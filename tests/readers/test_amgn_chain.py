@@ -6,11 +6,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from amgn import chain
 from amgn.data.batch import collate
 from amgn.data.nodes import Nodes
 from amgn.data.records import parse_unlabelled
-from amgn.nn.output import Attention
+from amgn.readers.amgn import chain
+from amgn.readers.amgn.reasoning import Attention
+from amgn.walks import steps_along, walk
 from amgn_kernels import GroupUpdate
 from amgn_train.recipe import load_recipe
 from bench.quality import random_walk
@@ -26,16 +27,16 @@ def test_the_walk_is_the_likeliest_of_all(seed):
         return [float(step[edge]) for step, edge in zip(steps, pairwise(path), strict=True)]
 
     best = max(product([0, 2], *[range(4)] * 3), key=lambda path: math.prod(weights(path)))
-    assert chain.walk(start, steps) == list(zip(best, [None, *weights(best)], strict=True))
+    assert walk(start, steps) == list(zip(best, [None, *weights(best)], strict=True))
 
 
 def test_dead_ends_and_empty_steps_are_avoided():
     fork, none, onward = torch.zeros(3, 5, 5)
     fork[0, 1], fork[0, 2], onward[2, 3], onward[2, 4] = 0.75, 0.25, 0.875, 0.125
     start = torch.arange(5) == 0
-    assert chain.walk(start, [fork, none, onward]) == [(0, None), (2, 0.25), (3, 0.875)]
+    assert walk(start, [fork, none, onward]) == [(0, None), (2, 0.25), (3, 0.875)]
     assert random_walk(start, [fork, none, onward]).tolist() == [0, 0, 0, 0.5, 0.5]
-    assert chain.walk(start, [none]) == chain.walk(start, []) == []
+    assert walk(start, [none]) == walk(start, []) == []
 
 
 def test_the_chain_starts_at_the_questions_entity():
@@ -47,7 +48,8 @@ def test_the_chain_starts_at_the_questions_entity():
     ee[0, 1], ee[2, 1], es[1, 3], ss[3, 4] = 0.5, 1, 1, 1
     attention = [Attention(0, *layer) for layer in (("ss", ss), ("ee", ee), ("es", es))]
     assert [
-        (s.kind, s.text, s.title, s.sentence) for s in chain.trace(example.question, nodes, attention)
+        (s.kind, s.text, s.title, s.sentence)
+        for s in steps_along(nodes, walk(chain.starts(nodes), chain.moves(attention)))
     ] == [
         ("entity", "Louvre", "Louvre", 0),
         ("entity", "Paris", "Louvre", 0),

@@ -1,0 +1,31 @@
+"""Where a piece of a paragraph stands. A place is a dict of the fields of a `Quote`."""
+
+from bisect import bisect_right
+from typing import Any
+
+from amgn.data.example import Example
+
+Place = dict[str, Any]
+
+
+class Places:
+    def __init__(self, example: Example, index: int) -> None:
+        self._index, self._paragraph = index, example.paragraphs[index]
+        self._text, self._spans = self._paragraph.layout()
+
+    def sentence(self, index: int) -> Place:
+        return self.between(*self._spans[index])
+
+    def between(self, start: int, end: int) -> Place:
+        """Of characters in the paragraph's `layout()` text."""
+        # The title counts as part of the first sentence.
+        rank = max(bisect_right([first for first, _ in self._spans.values()], start) - 1, 0)
+        return {
+            "text": self._text[start:end].strip(),
+            "title": self._paragraph.display_title,
+            "paragraph": self._index,
+            "sentence": list(self._spans)[rank],
+            "start": end - len(self._text[start:end].lstrip()),
+            "file": self._paragraph.file,
+            "line": self._paragraph.line,
+        }

@@ -1,0 +1,19 @@
+"""The part of one paragraph that fits the encoder, and the way between its characters and its tokens."""
+
+from bisect import bisect_left, bisect_right
+
+from amgn.data.example import Paragraph, plain_spaces
+from amgn.data.tokens import Tokens
+
+
+class Window:
+    def __init__(self, index: int, paragraph: Paragraph, tokens: Tokens, positions: range) -> None:
+        self.index, self.cite, self.positions = index, paragraph.cite, positions
+        text, self.sentences = paragraph.layout()
+        offsets = tokens.offsets[positions.start : positions.stop]
+        self._starts, self._ends = [start for start, _ in offsets], [end for _, end in offsets]
+        self.text = plain_spaces(text[: max(self._ends, default=0)])
+
+    def tokens(self, start: int, end: int) -> range:
+        """The token positions that overlap a span of characters."""
+        return self.positions[bisect_right(self._ends, start) : bisect_left(self._starts, end)]

@@ -1,0 +1,34 @@
+"""A prediction with all that a page shows of how it was reached."""
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from amgn.data.example import Example
+from amgn.prediction import Prediction, Quote
+
+Sentences = Mapping[tuple[int, int], float | None]
+
+
+class HeatMap(NamedTuple):
+    section: str
+    caption: str
+    rows: Sequence[str]
+    columns: Sequence[str]
+    weights: Sequence[Sequence[float]]  # From 0 to 1.
+    walked: Container[tuple[int, int]] = ()  # The chain's cells.
+
+
+@dataclass(frozen=True)
+class Explanation:
+    example: Example
+    prediction: Prediction
+    # Those read, by paragraph and index, each with its probability of being a fact if the reader has one.
+    sentences: Sentences
+    mentions: Sequence[Quote]
+    chain_note: str  # What this reader's chain and its weights mean.
+    heat_maps: Callable[[], Iterable[HeatMap]] = tuple  # Deferred, since only a page needs them.
+
+
+def sentence_labels(sentences: Iterable[tuple[int, int]]) -> dict[tuple[int, int], str]:
+    return {sentence: f"S{n}" for n, sentence in enumerate(sentences, 1)}

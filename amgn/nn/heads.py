@@ -1,0 +1,27 @@
+"""Linear heads straight on the encoder, whose logits are added to a reader's own."""
+
+from torch import Tensor, nn
+
+from amgn.data.features import ANSWER_TYPES
+
+
+class EncoderHeads(nn.Module):
+    """`span` is the encoder's own head, if it was trained for question answering."""
+
+    def __init__(self, hidden: int, span: nn.Module | None = None, *, support: bool = True) -> None:
+        super().__init__()
+        self.span = span or nn.Linear(hidden, 2)
+        self.answer_type = nn.Linear(hidden, len(ANSWER_TYPES))
+        if support:
+            self.support = nn.Linear(hidden, 1)
+
+    def add_to_support(self, logits: Tensor, states: Tensor, sentences: Tensor) -> Tensor:
+        """(B, S), (B, L, H) and the (B, S, L) tokens of each sentence, as ones -> (B, S)."""
+        return logits + (sentences @ self.support(states))[..., 0] / sentences.sum(-1).clamp(min=1)
+
+    def add_to_answer(
+        self, logits: tuple[Tensor, Tensor, Tensor], states: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Start (B, L), end (B, L) and type (B, 3), with (B, L, H) -> the same."""
+        start, end = self.span(states).unbind(-1)
+        return logits[0] + start, logits[1] + end, logits[2] + self.answer_type(states[:, 0])

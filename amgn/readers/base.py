@@ -1,0 +1,72 @@
+"""What the pipeline and the trainer need of a reader."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from amgn.config import GraphConfig, ReaderConfig
+from amgn.data.example import Example
+from amgn.data.selection import Selection
+from amgn.explanation import Explanation
+
+# Unlabelled examples, what the selector chose of each, and a batch size.
+Answerer = Callable[[Sequence[Example], Sequence[Selection], int], list[Explanation]]
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """The training data of one part of a reader."""
+
+    row_type: type  # A dataclass of integers and lists of them.
+    # From a labelled example, its position in the data, and its paragraphs to read.
+    rows: Callable[[Example, int, Sequence[int]], Sequence[Any]]
+    collate: Callable[[Sequence[Any], torch.device], Any]
+    settings: Any  # JSON of what else decides the rows, for the cache's key.
+    schedule: Mapping[str, Any] = field(default_factory=dict)  # In place of those of `reader_training`.
+
+
+class Reader(nn.Module, ABC):
+    config_type: ClassVar[type[ReaderConfig]]
+    # The submodules to train, in order; "" is the whole. Each is a `Trainable` that runs all its layers in
+    # every pass, as ZeRO needs. The rows of a later one may be made by running the earlier ones.
+    parts: ClassVar[tuple[str, ...]] = ("",)
+    fused: ClassVar[bool] = False  # Whether it runs on amgn_kernels.
+
+    def __init__(
+        self, config: Any, graph: GraphConfig, architecture: PreTrainedConfig, *, pretrained: bool
+    ) -> None:
+        super().__init__()
+        self.config, self.graph = config, graph
+
+    @classmethod
+    def check_training_files(cls, config: Any) -> str:
+        """Refuse any bad file that the settings name, and return a digest of their content."""
+        return ""
+
+    @abstractmethod
+    def pretrained(self) -> list[nn.Module]:
+        """The modules that start from pretrained weights, the Hugging Face encoder first."""
+
+    @abstractmethod
+    def lesson(self, part: str, tokenizer: Tokenizer) -> Lesson: ...
+
+    @abstractmethod
+    def answerer(self, tokenizer: Tokenizer) -> Answerer: ...
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+
+def finite(*tensors: Tensor) -> list[Tensor]:
+    """The same tensors on the CPU, once they are known to be fit to decode."""
+    moved = [tensor.cpu() for tensor in tensors]
+    if not all(tensor.isfinite().all() for tensor in moved):
+        raise FloatingPointError("the model gives scores that are not finite")
+    return moved

@@ -1,0 +1,1 @@
+"""Cognitive Graph QA (Ding et al., ACL 2019)."""

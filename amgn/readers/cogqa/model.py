@@ -1,0 +1,88 @@
+"""The two systems, trained together on the gold graph."""
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import PreTrainedConfig
+
+from amgn.config import GraphConfig
+from amgn.data.tokens import PairEncoder
+from amgn.decode import best_span
+from amgn.nn.masked import only_where
+from amgn.nn.output import span_loss
+from amgn.nn.trainable import Trainable
+from amgn.readers.base import Answerer, Lesson, Reader
+from amgn.readers.cogqa.answer import CogQAAnswerer
+from amgn.readers.cogqa.config import CogQAConfig
+from amgn.readers.cogqa.rows import GraphRow, RowBatch, collate_rows, graph_row
+from amgn.readers.cogqa.systems import (
+    FORMS,
+    Extraction,
+    GraphBatch,
+    SystemOne,
+    SystemTwo,
+    Verdict,
+    candidates,
+)
+from amgn.readers.passage import NULL
+
+
+def _by_question(values: Tensor, present: Tensor) -> Tensor:
+    """(R, ...) -> (B, P, ...), with zeros where there is no paragraph."""
+    return values.new_zeros(*present.shape, *values.shape[1:]).index_put((present,), values)
+
+
+class CogQAReader(Reader, Trainable):
+    config_type = CogQAConfig
+
+    def __init__(
+        self, config: CogQAConfig, graph: GraphConfig, architecture: PreTrainedConfig, *, pretrained: bool
+    ) -> None:
+        super().__init__(config, graph, architecture, pretrained=pretrained)
+        self.one = SystemOne(config, config.node_dim, architecture, pretrained)
+        self.two = SystemTwo(config.node_dim)
+
+    def pretrained(self) -> list[nn.Module]:
+        return self.one.pretrained
+
+    def forward(self, batch: RowBatch) -> tuple[Extraction, Verdict]:
+        """A paragraph that lacks the answer offers System 1's own best span, as a wrong candidate."""
+        found = self.one(batch.passages)
+        paragraph = batch.passages.allowed.long().cpu() - 1
+        paragraph[:, NULL] = -1
+        logits = zip(
+            paragraph, found.answer_start.detach().cpu(), found.answer_end.detach().cpu(), strict=True
+        )
+        guesses = batch.answers.new_tensor([best_span(*row, self.config.max_answer_tokens) for row in logits])
+        answers = candidates(found, torch.where(batch.answers == NULL, guesses, batch.answers))
+        nodes = [_by_question(part, batch.present) for part in (found.meaning, *answers)]
+        return found, self.two(GraphBatch._make([*nodes, batch.present, batch.links, batch.pair]))
+
+    def loss(self, output: tuple[Extraction, Verdict], batch: RowBatch) -> Tensor:
+        """(B,): System 1's losses over a question's paragraphs, and System 2's for its form."""
+        found, verdict = output
+        hops = -(batch.hops * torch.stack([found.hop_start, found.hop_end]).log_softmax(-1)).sum((0, 2))
+        reading = _by_question(
+            hops + span_loss(found.answer_start, found.answer_end, batch.answers), batch.present
+        )
+
+        right = _by_question(batch.answers[:, 0] != NULL, batch.present)
+        picking = -only_where(right, verdict.answer.log_softmax(1)).logsumexp(1)
+        by_form = [
+            torch.where(right.any(1), picking, 0),
+            F.binary_cross_entropy_with_logits(verdict.yes, batch.outcome.float(), reduction="none"),
+            F.binary_cross_entropy_with_logits(verdict.first, batch.outcome.float(), reduction="none"),
+        ]
+        reasoning = (torch.stack(by_form, 1) * F.one_hot(batch.form, len(FORMS))).sum(1)
+        form = F.cross_entropy(verdict.form, batch.form, reduction="none")
+        return reading.sum(1) / batch.present.sum(1) + reasoning + form
+
+    def lesson(self, part: str, tokenizer: Tokenizer) -> Lesson:
+        encode = PairEncoder(tokenizer, self.config.max_length)
+        return Lesson(
+            GraphRow, lambda example, _, chosen: [graph_row(encode, example, chosen)], collate_rows, None
+        )
+
+    def answerer(self, tokenizer: Tokenizer) -> Answerer:
+        return CogQAAnswerer(self.one, self.two, PairEncoder(tokenizer, self.config.max_length), self.config)

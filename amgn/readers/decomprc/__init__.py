@@ -1,0 +1,1 @@
+"""DecompRC: question decomposition and rescoring (Min et al., ACL 2019)."""

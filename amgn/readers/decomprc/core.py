@@ -1,0 +1,67 @@
+"""One encoder, with heads that point into a question and heads that read a paragraph."""
+
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import PreTrainedConfig
+
+from amgn.config import ReaderConfig
+from amgn.data.features import ANSWER_TYPES, NO_SPAN
+from amgn.nn import encoder
+from amgn.nn.masked import masked_mean, only_where
+from amgn.nn.output import span_loss
+from amgn.nn.trainable import Trainable
+from amgn.readers.decomprc.pointers import POINTER_COUNT, ROUTES
+from amgn.readers.decomprc.rows import CoreBatch
+from amgn.readers.passage import NULL, PassageBatch
+
+
+class CoreOutput(NamedTuple):
+    """Float32 logits."""
+
+    start: Tensor  # (B, L)
+    end: Tensor  # (B, L)
+    answer_type: Tensor  # (B, 3)
+    route: Tensor  # (B, 4)
+    pointers: Tensor  # (B, POINTER_COUNT, L)
+
+
+class Core(Trainable):
+    def __init__(self, config: ReaderConfig, architecture: PreTrainedConfig, pretrained: bool) -> None:
+        super().__init__()
+        hidden = architecture.hidden_size
+        self.encoder, span_head = encoder.build_reader(config, architecture, pretrained)
+        self.span = span_head or nn.Linear(hidden, 2)
+        self._pretrained = [self.encoder, span_head] if span_head else [self.encoder]
+        self.dropout = nn.Dropout(config.dropout)
+        self.answer_type = nn.Linear(hidden, len(ANSWER_TYPES))
+        self.route = nn.Linear(hidden, len(ROUTES))
+        self.pointers = nn.Linear(hidden, POINTER_COUNT)
+
+    def pretrained(self) -> list[nn.Module]:
+        return self._pretrained
+
+    def read(self, batch: PassageBatch) -> CoreOutput:
+        states = encoder.run(self.encoder, batch.tokens).last_hidden_state
+        thinned = self.dropout(states)
+        return CoreOutput(
+            *batch.span_logits(self.span(states)),
+            self.answer_type(thinned[:, NULL]).float(),
+            self.route(masked_mean(thinned, batch.allowed[:, None]))[:, 0].float(),
+            only_where(batch.allowed[:, None], self.pointers(thinned).mT),
+        )
+
+    def forward(self, batch: CoreBatch) -> CoreOutput:
+        return self.read(batch.passages)
+
+    def loss(self, output: CoreOutput, batch: CoreBatch) -> Tensor:
+        """(B,): the sum over the targets that a row has."""
+        loss = partial(F.cross_entropy, ignore_index=NO_SPAN, reduction="none")
+        return (
+            span_loss(output.start, output.end, batch.answer[:, 1:])
+            + loss(output.answer_type, batch.answer[:, 0])
+            + loss(output.route, batch.decomposition[:, 0])
+            + loss(output.pointers.mT, batch.decomposition[:, 1:]).sum(1)
+        )

@@ -1,0 +1,1 @@
+"""The Dynamically Fused Graph Network (Qiu et al., ACL 2019)."""

@@ -1,0 +1,88 @@
+"""What the readers share that encode all selected paragraphs in one sequence."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from amgn.config import GraphConfig, JointConfig
+from amgn.data.batch import Batch, collate
+from amgn.data.example import Example
+from amgn.data.features import Features
+from amgn.data.featurize import Featurizer
+from amgn.data.selection import Selection
+from amgn.explanation import Explanation
+from amgn.nn import encoder
+from amgn.nn.attention import BiAttention
+from amgn.nn.output import ReaderOutput
+from amgn.nn.trainable import Trainable
+from amgn.readers.base import Answerer, Lesson, Reader
+
+
+class JointReader(Reader, Trainable):
+    row_type: ClassVar[type[Features]] = Features
+
+    def __init__(
+        self, config: JointConfig, graph: GraphConfig, architecture: PreTrainedConfig, *, pretrained: bool
+    ) -> None:
+        super().__init__(config, graph, architecture, pretrained=pretrained)
+        self.encoder, span_head = encoder.build_reader(config, architecture, pretrained)
+        self._span_heads = [span_head] if span_head and config.encoder_heads else []
+        self.bi_attention = BiAttention(architecture.hidden_size, config.node_dim, config.dropout)
+
+    def pretrained(self) -> list[nn.Module]:
+        return [self.encoder, *self._span_heads]
+
+    def encode(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The encoder's states (B, L, H), the context (B, L, D), and the question (B, M, D) with its mask."""
+        states = encoder.run(self.encoder, batch.tokens).last_hidden_state
+        # The question comes first, so attention need look no further than its last token.
+        asked = int(batch.question_mask.any(0).cumsum(0).argmax()) + 1
+        mask = batch.question_mask[:, :asked]
+        context, question = self.bi_attention(states, batch.context_mask, states[:, :asked], mask)
+        return states, context, question, mask
+
+    def row(self, featurize: Featurizer, example: Example, chosen: Sequence[int]) -> Features:
+        return featurize(example, chosen)
+
+    def collate(self, rows: Sequence[Any], device: torch.device) -> Any:
+        return collate(rows, self.graph, device)
+
+    @abstractmethod
+    def read(self, rows: Sequence[Any]) -> Sequence[tuple[ReaderOutput, Any]]:
+        """Each question's logits on the CPU, and what else `interpret` needs."""
+
+    @abstractmethod
+    def interpret(
+        self, example: Example, selection: Selection, row: Any, output: ReaderOutput, trace: Any
+    ) -> Explanation: ...
+
+    def lesson(self, part: str, tokenizer: Tokenizer) -> Lesson:
+        featurize = Featurizer(tokenizer, self.config.max_length, self.graph)
+        return Lesson(
+            self.row_type,
+            lambda example, _, chosen: [self.row(featurize, example, chosen)],
+            self.collate,
+            self.graph.model_dump(),
+        )
+
+    def answerer(self, tokenizer: Tokenizer) -> Answerer:
+        return partial(self._explain, Featurizer(tokenizer, self.config.max_length, self.graph))
+
+    @torch.inference_mode()
+    def _explain(
+        self, featurize: Featurizer, examples: Sequence[Example], selections: Sequence[Selection], size: int
+    ) -> list[Explanation]:
+        rows = [self.row(featurize, e, s.paragraphs) for e, s in zip(examples, selections, strict=True)]
+        order = sorted(range(len(rows)), key=lambda i: len(rows[i].input_ids))
+        explanations = {}
+        for first in range(0, len(order), size):
+            indices = order[first : first + size]
+            for i, found in zip(indices, self.read([rows[i] for i in indices]), strict=True):
+                explanations[i] = self.interpret(examples[i], selections[i], rows[i], *found)
+        return [explanations[i] for i in range(len(rows))]

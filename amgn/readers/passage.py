@@ -1,0 +1,111 @@
+"""What the readers share that encode one paragraph at a time.
+
+The first token stands for "no span here", as in SQuAD 2.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from amgn.data.batch import TokenBatch, collate_tokens, span_mask
+from amgn.data.example import Example
+from amgn.data.features import DROPPED
+from amgn.data.places import Places
+from amgn.data.tokens import PairEncoder
+from amgn.data.window import Window
+from amgn.decode import best_span
+from amgn.errors import UserError
+from amgn.nn.masked import only_where
+from amgn.prediction import Evidence, Quote
+
+NULL = 0
+
+
+class PassageBatch(NamedTuple):
+    tokens: TokenBatch
+    allowed: Tensor  # (B, L) bool: the paragraph's tokens, and the first
+
+    def span_logits(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """A head's (B, L, 2) -> float32 start and end logits (B, L)."""
+        return only_where(self.allowed, scores[..., 0]), only_where(self.allowed, scores[..., 1])
+
+
+def collate_passages(
+    ids: Sequence[list[int]],
+    types: Sequence[list[int]],
+    ranges: Sequence[Sequence[int]],
+    device: torch.device,
+) -> PassageBatch:
+    tokens = collate_tokens(ids, types, device)
+    allowed = span_mask(torch.tensor(ranges, device=device), tokens.mask.shape[1])
+    allowed[:, NULL] = True
+    return PassageBatch(tokens, allowed)
+
+
+class Passage(Window):
+    """One paragraph beside one question."""
+
+    def __init__(self, encode: PairEncoder, question: str, example: Example, index: int) -> None:
+        paragraph = example.paragraphs[index]
+        self.encoded = encode(question, [paragraph.layout()[0]])
+        super().__init__(index, paragraph, self.encoded, self.encoded.paragraphs[0])
+        self.places = Places(example, index)
+        self.visible = torch.tensor([end > start for start, end in self.encoded.offsets])
+
+    @property
+    def bounds(self) -> list[int]:
+        return [self.positions.start, self.positions.stop]
+
+    def seen(self) -> list[int]:
+        """The sentences that start within the window."""
+        return [s for rank, (s, span) in enumerate(self.sentences.items()) if not rank or self.tokens(*span)]
+
+    def best_span(self, start: Tensor, end: Tensor, max_tokens: int) -> tuple[int, int]:
+        """Of (L,) logits, with any padding. There must be a visible token."""
+        return best_span(self.visible.long() - 1, start, end, max_tokens)
+
+    def quote(self, first: int, last: int) -> Quote:
+        return Quote(**self.places.between(self.encoded.offsets[first][0], self.encoded.offsets[last][1]))
+
+
+def read_passages(
+    read: Callable[[PassageBatch], Sequence[Tensor]],
+    passages: Sequence[Passage],
+    size: int,
+    device: torch.device,
+) -> list[tuple[Tensor, ...]]:
+    """Each passage's row of what `read` gives, from batches of similar length."""
+    order = sorted(range(len(passages)), key=lambda i: len(passages[i].encoded.ids))
+    rows: dict[int, tuple[Tensor, ...]] = {}
+    for first in range(0, len(order), size):
+        some = [passages[i] for i in order[first : first + size]]
+        ids, types = [p.encoded.ids for p in some], [p.encoded.type_ids for p in some]
+        outputs = read(collate_passages(ids, types, [p.bounds for p in some], device))
+        rows.update(zip(order[first : first + size], zip(*outputs, strict=True), strict=True))
+    return [rows[i] for i in range(len(passages))]
+
+
+def span_probability(start: Tensor, end: Tensor, first: int, last: int) -> float:
+    return float(start.softmax(0)[first] * end.softmax(0)[last])
+
+
+def no_words(example: Example) -> UserError:
+    return UserError(f"question {example.id!r:.80}: the tokenizer finds no word in its paragraphs")
+
+
+def count_dropped(passages: Sequence[Passage]) -> list[int]:
+    """The counts that `DROPPED` names."""
+    cut = [sum(p.encoded.dropped for p in passages), sum(len(p.sentences) - len(p.seen()) for p in passages)]
+    return cut + [0] * (len(DROPPED) - len(cut))
+
+
+def cite(example: Example, spans: Iterable[tuple[Quote, float]]) -> list[Evidence]:
+    """The sentences that hold these spans, each with the probability of its likeliest."""
+    best: dict[tuple[int, int], float] = {}
+    for quote, probability in spans:
+        best[quote.paragraph, quote.sentence] = max(
+            probability, best.get((quote.paragraph, quote.sentence), 0)
+        )
+    return [Evidence(**Places(example, p).sentence(s), probability=odds) for (p, s), odds in best.items()]

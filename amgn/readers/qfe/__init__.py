@@ -1,0 +1,1 @@
+"""The Query Focused Extractor (Nishida et al., ACL 2019)."""
