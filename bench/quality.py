@@ -11,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 from safetensors.numpy import load_file
 
 from amgn import Collection, Pipeline, checkpoint
@@ -27,8 +26,8 @@ from amgn.pipeline import windows
 from amgn.prediction import Prediction
 from amgn.progress import progress
 from amgn.readers.amgn import chain
-from amgn.walks import walk
 from bench import pooled
+from bench.chains import chain_figures
 
 Figures = dict[str, float]
 
@@ -41,39 +40,6 @@ def interval(values: np.ndarray) -> tuple[float, float, float]:
     means = values[np.random.default_rng(0).integers(len(values), size=(_RESAMPLES, len(values)))].mean(1)
     low, high = np.quantile(means, [0.025, 0.975])
     return float(values.mean()), float(low), float(high)
-
-
-def random_walk(start: torch.Tensor, steps: Sequence[torch.Tensor]) -> torch.Tensor:
-    """(N,): the exact odds of ending at each node, with every neighbour as likely as another.
-
-    Like the chain, it keeps out of dead ends: these are the odds among the walks that finish.
-    """
-    odds = start.double()
-    for weights in steps:
-        if (moved := odds @ _even(weights)).any():
-            odds = moved
-    return odds / odds.sum().clamp(min=1e-300)
-
-
-def _even(weights: torch.Tensor) -> torch.Tensor:
-    linked = (weights > 0).double()
-    return linked / linked.sum(1, keepdim=True).clamp(min=1)
-
-
-def chain_figures(example: Example, explanation: chain.GraphExplanation) -> Figures:
-    """Whether each kind of walk ends on a gold supporting fact. Having no chain is a miss."""
-    assert example.labels
-    nodes = explanation.nodes
-    facts = (example.paragraphs[s["paragraph"]].cite(s["sentence"]) for s in nodes.sentences)
-    gold = torch.tensor([False] * len(nodes.entities) + [fact in example.labels.facts for fact in facts])
-    start, steps = chain.starts(nodes), chain.moves(explanation.attention)
-    traced, even = walk(start, steps), walk(start, list(map(_even, steps)))
-    figures = {
-        "chain ends on gold": float(bool(traced) and gold[traced[-1][0]]),
-        "likeliest walk at even weights": float(bool(even) and gold[even[-1][0]]),
-        "random walk": float(random_walk(start, steps)[gold].sum()),
-    }
-    return figures | {"chain less random walk": figures["chain ends on gold"] - figures["random walk"]}
 
 
 def _scores(example: Example, prediction: Prediction) -> Figures:

@@ -140,7 +140,8 @@ def test_prediction(benchmark: Any, results: Results, rehearse: bool, request: p
     from amgn.data.records import parse_unlabelled
     from amgn.data.tokens import PairEncoder
     from amgn.locate import locate
-    from amgn.nn.encoder import load_tokenizer, scratch_tokenizer
+    from amgn.nn.encoder import load_tokenizer
+    from amgn.nn.scratch import scratch_tokenizer
     from amgn.pipeline import Pipeline
     from amgn.selectors.single import SingleSelector
 

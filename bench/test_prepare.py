@@ -27,7 +27,8 @@ def _prepare(data: str, cache: str) -> dict[str, float]:
     from amgn.nn.encoder import load_tokenizer
     from amgn.readers import reader_type
     from amgn_train.batches import epoch_batches
-    from amgn_train.prepare import Preparation, Questions
+    from amgn_train.prepare import Preparation
+    from amgn_train.questions import Questions
     from amgn_train.recipe import load_recipe
     from bench import synthetic
 

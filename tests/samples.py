@@ -10,7 +10,8 @@ from transformers import BertModel
 
 from amgn.data.featurize import Featurizer
 from amgn.data.records import parse_labelled
-from amgn.nn.encoder import load_architecture, scratch_tokenizer
+from amgn.nn.encoder import load_architecture
+from amgn.nn.scratch import scratch_tokenizer
 from amgn.readers import reader_type
 from amgn.selectors import SELECTORS
 from amgn_train.recipe import load_recipe

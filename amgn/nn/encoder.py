@@ -2,20 +2,18 @@
 
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from torch import nn
 from transformers import (
     AutoConfig,
     AutoModel,
     AutoModelForQuestionAnswering,
     AutoTokenizer,
-    BertConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerFast,
@@ -26,8 +24,8 @@ from amgn.config import SCRATCH, EncoderConfig
 from amgn.data.batch import TokenBatch
 from amgn.errors import UserError, printable
 from amgn.nn.adapters import add_adapters
+from amgn.nn.scratch import scratch_architecture
 
-_SCRATCH_VOCABULARY = 2000
 _WEIGHTS = "model.safetensors"
 
 
@@ -48,35 +46,10 @@ def load_tokenizer(name: str | Path) -> PreTrainedTokenizerFast:
     return tokenizer
 
 
-def scratch_tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerFast:
-    """A small byte-level vocabulary learnt from `texts`."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
-    tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=_SCRATCH_VOCABULARY,
-        special_tokens=["[PAD]", "[CLS]", "[SEP]"],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator(texts, trainer)
-    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]")
-
-
 def load_architecture(config: EncoderConfig) -> PreTrainedConfig:
     """The encoder's own configuration, checked against our settings. No weights are fetched."""
     if config.encoder == SCRATCH:
-        architecture = BertConfig(
-            vocab_size=_SCRATCH_VOCABULARY,
-            hidden_size=32,
-            num_hidden_layers=2,
-            num_attention_heads=2,
-            intermediate_size=64,
-            hidden_dropout_prob=0.0,
-            attention_probs_dropout_prob=0.0,
-            max_position_embeddings=config.max_length,
-        )
+        architecture = scratch_architecture(config.max_length)
     else:
         with loading(config.encoder):
             architecture = AutoConfig.from_pretrained(config.encoder)

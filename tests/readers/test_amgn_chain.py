@@ -14,7 +14,7 @@ from amgn.readers.amgn.reasoning import Attention
 from amgn.walks import steps_along, walk
 from amgn_kernels import GroupUpdate
 from amgn_train.recipe import load_recipe
-from bench.quality import random_walk
+from bench.chains import random_walk
 from tests import samples
 
 

@@ -13,8 +13,9 @@ from amgn.data.tokens import PairEncoder
 from amgn.errors import UserError
 from amgn.prediction import Quote
 from amgn.readers.decomprc import pointers, routes
-from amgn.readers.decomprc.comparison import compare, judge, plan
 from amgn.readers.decomprc.labels import parse_decomposition, read_decompositions
+from amgn.readers.decomprc.operations import compare, judge
+from amgn.readers.decomprc.plans import plan
 from amgn.readers.decomprc.rows import pointer_row, question_passage, settled_truths
 from amgn.readers.decomprc.scorer import Scorer, collate_routes, describe
 from tests import samples

@@ -4,7 +4,8 @@ import pytest
 
 from amgn.data.featurize import Featurizer
 from amgn.errors import UserError
-from amgn_train.prepare import Preparation, Questions
+from amgn_train.prepare import Preparation
+from amgn_train.questions import Questions
 from amgn_train.recipe import load_recipe
 from tests import samples
 

@@ -14,7 +14,8 @@ from amgn.data.tokens import PairEncoder
 from amgn.pipeline import Pipeline
 from amgn.progress import progress
 from amgn.selectors import Selector
-from amgn_train.prepare import Preparation, Questions
+from amgn_train.prepare import Preparation
+from amgn_train.questions import Questions
 from amgn_train.ranks import Ranks
 
 _CHOSEN = pyarrow.schema([("paragraphs", pyarrow.list_(pyarrow.int32()))])

@@ -1,12 +1,9 @@
 """Preparation: examples become the selector's pairs and the reader's features, once and in parallel."""
 
-import hashlib
-import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from importlib.metadata import version
-from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,9 +12,7 @@ from tokenizers import Tokenizer
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import amgn
-from amgn.data.example import Convention, Example
-from amgn.data.files import read
-from amgn.data.records import parse_labelled
+from amgn.data.example import Example
 from amgn.data.tokens import PairEncoder
 from amgn.errors import UserError
 from amgn.locate import digest_files
@@ -25,51 +20,14 @@ from amgn.progress import progress
 from amgn.readers.base import Lesson
 from amgn.selectors import SELECTORS
 from amgn_train.cache import Cache, Rows, fingerprint
+from amgn_train.questions import CHUNK, Questions
 from amgn_train.recipe import Recipe
 from amgn_train.rows import Prepared, schema_of
 
 T = TypeVar("T")
 
 _ROOT = Path(amgn.__file__).parent
-_CHUNK = 64
 _MAX_DEFAULT_WORKERS = 16
-
-
-def _content(example: Example) -> bytes:
-    """What training reads of a question. Saved runs hold a digest of this, so its form must not change."""
-    labels: Any = example.labels and [example.labels.answer, example.labels.facts]
-    if example.labels and (example.labels.aliases or example.convention == "musique"):
-        labels += [example.labels.aliases, [p.number for p in example.paragraphs]]
-    return json.dumps(
-        [example.question, [[p.title, p.sentences] for p in example.paragraphs], labels]
-    ).encode()
-
-
-class Questions:
-    """A labelled source, checked once and then streamed as often as needed."""
-
-    def __init__(self, source: str, limit: int | None, *, unique_ids: bool) -> None:
-        self._source, self._limit, self._unique_ids = source, limit, unique_ids
-        digest = hashlib.sha256()
-        self._count = self.most_gold = 0
-        self.conventions: set[Convention] = set()
-        for example in self:
-            digest.update(_content(example))
-            self._count += 1
-            self.most_gold = max(self.most_gold, len(example.distinct(example.gold())))
-            self.conventions.add(example.convention)
-        self.digest = digest.hexdigest()
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __iter__(self) -> Iterator[Example]:
-        return read(self._source, parse_labelled, limit=self._limit, unique_ids=self._unique_ids)
-
-    def chunks(self, shard: int, shards: int) -> Iterator[list[tuple[int, Example]]]:
-        """Every `shards`-th run of examples, with their positions."""
-        numbered = enumerate(self)
-        return islice(iter(lambda: list(islice(numbered, _CHUNK)), []), shard, None, shards)
 
 
 class _Converted(IterableDataset):
@@ -161,7 +119,7 @@ class Preparation:
         self, key: str, row_type: type[T], convert: Callable[[int, Example], Sequence[T]], forks: bool = True
     ) -> Prepared[T]:
         workers = self._recipe.workers or min(os.cpu_count() or 1, _MAX_DEFAULT_WORKERS)
-        workers = min(workers, -(-len(self.questions) // _CHUNK)) if forks else 1
+        workers = min(workers, -(-len(self.questions) // CHUNK)) if forks else 1
 
         def build() -> Iterator[Rows]:
             # The loader takes from its workers in turn, which keeps the file's order.

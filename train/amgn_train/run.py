@@ -12,11 +12,13 @@ from amgn.data.gold import shared_convention
 from amgn.errors import UserError
 from amgn.graph.mentions import MentionFinder
 from amgn.nn import encoder
+from amgn.nn.scratch import scratch_tokenizer
 from amgn.readers import DEFAULT_READER, reader_type
 from amgn_train import inference
 from amgn_train.folder import RunFolder
 from amgn_train.optimizers import optimizer_class
-from amgn_train.prepare import Preparation, Questions
+from amgn_train.prepare import Preparation
+from amgn_train.questions import Questions
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import Recipe, merge
 from amgn_train.stages import Training
@@ -96,7 +98,7 @@ def _fetch_encoders(recipe: Recipe, questions: Questions, out: Path) -> dict[str
             texts = (t for e in questions for t in (e.question, *(p.layout()[0] for p in e.paragraphs)))
             architecture, tokenizer = found[name] = (
                 encoder.load_architecture(config),
-                encoder.scratch_tokenizer(texts),
+                scratch_tokenizer(texts),
             )
             architecture.vocab_size = len(tokenizer)
         else:

@@ -1,25 +1,20 @@
 """Answering: System 1 grows each question's graph, and System 2 picks among its candidates."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from amgn.data.example import Example
 from amgn.data.selection import Selection
 from amgn.data.titles import paragraph_named
 from amgn.data.tokens import PairEncoder
-from amgn.decode import Answer, assemble
-from amgn.explanation import Explanation, HeatMap
-from amgn.prediction import Quote, Step
+from amgn.explanation import Explanation
 from amgn.readers.base import finite
+from amgn.readers.cogqa.conclusion import Node, conclude
 from amgn.readers.cogqa.config import CogQAConfig
 from amgn.readers.cogqa.graph import CognitiveGraph, Hop
-from amgn.readers.cogqa.rows import choices
 from amgn.readers.cogqa.systems import (
-    FORMS,
     Extraction,
     GraphBatch,
     SystemOne,
@@ -27,23 +22,7 @@ from amgn.readers.cogqa.systems import (
     Verdict,
     candidates,
 )
-from amgn.readers.passage import NULL, Passage, cite, count_dropped, no_words, read_passages, span_probability
-
-_NOTE = (
-    "The hops that System 1 took, each with its probability, and the answer that System 2 picked. "
-    "A comparison shows the two paragraphs that it is between."
-)
-
-
-class Node(NamedTuple):
-    """A paragraph that System 1 has read."""
-
-    passage: Passage
-    meaning: Tensor  # (D,)
-    candidate: Quote | None  # None if the paragraph has no token.
-    probability: float
-    state: Tensor  # (D,), the candidate's
-    margin: Tensor  # ()
+from amgn.readers.passage import NULL, Passage, read_passages, span_probability
 
 
 def hops_from(
@@ -104,76 +83,7 @@ class CogQAAnswerer:
             torch.stack([node.margin for node in nodes]),
             torch.ones(len(nodes), dtype=torch.bool),
             torch.tensor(graph.links()),
-            torch.tensor([graph.nodes.index(p) for p in _pair(graph)]),
+            torch.tensor([graph.nodes.index(p) for p in graph.pair]),
         )
         verdict = self.two(GraphBatch(*(part[None].to(device) for part in batch)))
         return Verdict(*(part[0] for part in finite(*verdict)))
-
-
-def _pair(graph: CognitiveGraph) -> list[int]:
-    return (2 * list(graph.selected))[:2]
-
-
-def conclude(graph: CognitiveGraph, nodes: Sequence[Node], verdict: Verdict) -> Explanation:
-    """`verdict` is one question's."""
-    example, pair, read = graph.example, _pair(graph), dict(zip(graph.nodes, nodes, strict=True))
-    offered = [node.candidate is not None for node in nodes]
-    if not any(offered):
-        raise no_words(example)
-    # A candidate must beat "no span", unless none does.
-    beating = [bool(node.margin > 0) for node in nodes]
-    odds = torch.where(
-        torch.tensor(beating if any(beating) else offered), verdict.answer, -torch.inf
-    ).softmax(0)
-    options = choices(example, pair)
-    forms = verdict.form[: len(FORMS) if options else FORMS.index("choice")].softmax(0)
-    form = FORMS[int(forms.argmax())]
-
-    def opening(paragraph: int) -> Quote:
-        passage = read[paragraph].passage
-        return Quote(**passage.places.sentence(passage.seen()[0]))
-
-    spans: list[tuple[Quote, float]] = []
-    if form == "span":
-        best = nodes[int(odds.argmax())]
-        assert best.candidate
-        answer = Answer(
-            best.candidate.text, float(forms.max() * odds.max()) * best.probability, best.candidate
-        )
-        path = graph.path_to(best.passage.index)
-        chain = [Step(**vars(hop.span), kind="entity", weight=hop.probability) for hop in path]
-        chain.append(Step(**vars(best.candidate), kind="answer", weight=float(odds.max())))
-        clues = path or [hop for hop in graph.hops if {hop.span.paragraph, hop.target} == set(pair)]
-        spans = [*((hop.span, hop.probability) for hop in clues), (best.candidate, best.probability)]
-    else:
-        sure = float((verdict.first if form == "choice" else verdict.yes).sigmoid())
-        words = [options[p] for p in pair] if form == "choice" else ["yes", "no"]
-        answer = Answer(words[sure < 0.5], float(forms.max()) * max(sure, 1 - sure), None)
-        chain = [Step(**vars(opening(p)), kind="sentence", weight=None) for p in dict.fromkeys(pair)]
-    cited = {quote.paragraph for quote, _ in spans}
-    spans += [(opening(p), answer.confidence) for p in pair if p not in cited][: max(2 - len(cited), 0)]
-
-    passages = [node.passage for node in nodes]
-    prediction = assemble(example, answer, cite(example, spans), graph.nodes, count_dropped(passages))
-    return Explanation(
-        example,
-        replace(prediction, chain=tuple(chain), route=form),
-        {(passage.index, s): None for passage in passages for s in passage.seen()},
-        [hop.span for hop in graph.hops],
-        _NOTE,
-        lambda: [_heat_map(graph, nodes, odds.tolist())],
-    )
-
-
-def _heat_map(graph: CognitiveGraph, nodes: Sequence[Node], odds: Sequence[float]) -> HeatMap:
-    titles = [graph.example.paragraphs[p].display_title for p in graph.nodes]
-    hops = {(hop.span.paragraph, hop.target): hop.probability for hop in graph.hops}
-    offered = [(n, node.candidate.text) for n, node in enumerate(nodes) if node.candidate and odds[n]]
-    weights = [
-        [hops.get((i, j), 0.0) for j in graph.nodes] + [odds[n] * (n == row) for n, _ in offered]
-        for row, i in enumerate(graph.nodes)
-    ]
-    columns = titles + [f"Answer: {text}" for _, text in offered]
-    return HeatMap(
-        "The cognitive graph", "Paragraphs lead to paragraphs and answers", titles, columns, weights
-    )

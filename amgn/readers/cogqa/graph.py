@@ -1,11 +1,12 @@
 """The cognitive graph, which grows from a frontier of paragraphs."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from amgn.data.example import Example
 from amgn.data.places import Places
-from amgn.data.titles import find_title
+from amgn.data.titles import find_title, named_pair
 from amgn.prediction import Quote
 
 
@@ -28,6 +29,11 @@ class CognitiveGraph:
         self._waiting = [
             p for p in selected if find_title(example.paragraphs[p].display_title, example.question)
         ]
+
+    @property
+    def pair(self) -> list[int]:
+        """The two paragraphs that a comparison would be between. A lone one stands for both."""
+        return (2 * list(self.selected))[:2]
 
     def take_frontier(self) -> list[int]:
         """The paragraphs to read now, which become nodes. Empty when the graph is complete."""
@@ -63,3 +69,11 @@ class CognitiveGraph:
         earlier = self.nodes[: self.nodes.index(paragraph)]
         last = next((h for h in self.hops if h.target == paragraph and h.span.paragraph in earlier), None)
         return [*self.path_to(last.span.paragraph), last] if last else []
+
+
+def choices(example: Example, pair: Sequence[int]) -> dict[int, str]:
+    """The question's words for each of two paragraphs, if it asks "A or B"."""
+    named, question = named_pair(example, pair), example.question
+    if not named or not re.search(r"\bor\b", question[named[0][0][1] : named[1][0][0]]):
+        return {}
+    return {index: question[start:end] for (start, end), index in named}

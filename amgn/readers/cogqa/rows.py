@@ -1,6 +1,5 @@
 """Training rows: the graph that a perfect System 1 would grow, with hops labelled by matching titles."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,10 +11,10 @@ from amgn.data.answers import locate_answer
 from amgn.data.example import Example
 from amgn.data.features import ANSWER_TYPES, NO_SPAN
 from amgn.data.places import Places
-from amgn.data.titles import find_title, named_pair, paragraph_named
+from amgn.data.titles import find_title, paragraph_named
 from amgn.data.tokens import PairEncoder
 from amgn.prediction import Quote
-from amgn.readers.cogqa.graph import CognitiveGraph, Hop
+from amgn.readers.cogqa.graph import CognitiveGraph, Hop, choices
 from amgn.readers.cogqa.systems import FORMS
 from amgn.readers.passage import NULL, Passage, PassageBatch, collate_passages, count_dropped
 
@@ -61,14 +60,6 @@ def gold_hops(example: Example, source: int) -> Iterator[Hop]:
                 if paragraph_named(quote.text, example, [source, target]) == target:
                     yield Hop(quote, target, 1.0)
                     break
-
-
-def choices(example: Example, pair: Sequence[int]) -> dict[int, str]:
-    """The question's words for each of two paragraphs, if it asks "A or B"."""
-    named, question = named_pair(example, pair), example.question
-    if not named or not re.search(r"\bor\b", question[named[0][0][1] : named[1][0][0]]):
-        return {}
-    return {index: question[start:end] for (start, end), index in named}
 
 
 def _form(example: Example, pair: Sequence[int]) -> tuple[str, bool]:

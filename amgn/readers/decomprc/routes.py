@@ -11,7 +11,8 @@ from amgn.data.titles import paragraph_named
 from amgn.decode import Answer
 from amgn.metrics import answer_score
 from amgn.prediction import Quote, Step
-from amgn.readers.decomprc.comparison import LOGICAL, compare, judge, plan
+from amgn.readers.decomprc.operations import compare, judge
+from amgn.readers.decomprc.plans import LOGICAL, plan
 from amgn.readers.decomprc.pointers import bridge_question, bridged_question, intersection_questions
 
 

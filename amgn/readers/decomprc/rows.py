@@ -13,8 +13,8 @@ from amgn.data.example import Example, Paragraph
 from amgn.data.features import ANSWER_TYPES, NO_SPAN
 from amgn.data.titles import named_pair, paragraph_named
 from amgn.data.tokens import PairEncoder
-from amgn.readers.decomprc.comparison import plan
 from amgn.readers.decomprc.labels import Decomposition
+from amgn.readers.decomprc.plans import plan
 from amgn.readers.decomprc.pointers import POINTER_COUNT, POINTERS, ROUTES, columns
 from amgn.readers.passage import NULL, Passage, PassageBatch, collate_passages
 

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from amgn.data.features import ANSWER_TYPES
 from amgn.metrics import answer_score
 from amgn.nn.trainable import Trainable
-from amgn.readers.decomprc.comparison import LOGICAL, is_polar
+from amgn.readers.decomprc.plans import LOGICAL, is_polar
 from amgn.readers.decomprc.pointers import ROUTES
 from amgn.readers.decomprc.routes import Outcome
 
