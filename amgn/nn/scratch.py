@@ -3,11 +3,7 @@
 from collections.abc import Iterable
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import (
-    BertConfig,
-    PreTrainedConfig,
-    PreTrainedTokenizerFast,
-)
+from transformers import BertConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
 _VOCABULARY = 2000
 

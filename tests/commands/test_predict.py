@@ -9,6 +9,7 @@ import pytest
 from amgn import Pipeline
 from amgn.data.example import is_blank
 from amgn.data.files import read
+from amgn.readers import READERS
 from amgn_kernels.backends import cpp
 from bench import quality
 from tests import samples
@@ -96,7 +97,8 @@ def test_evaluate_refuses_the_wrong_files_and_prints_users_text_as_text(predict,
     amgn_command("evaluate", tmp_path / "absent.json", samples.DEV, fails="No such file")
 
 
-def test_every_odd_real_question_trains_and_predicts(real_data, train, predict, tmp_path):
+@pytest.mark.parametrize("kind", READERS)
+def test_every_odd_real_question_trains_and_predicts(real_data, train, predict, tmp_path, kind):
     ids = {id for group in json.loads((real_data / "oddities.json").read_text()).values() for id in group}
     records = [
         r for name in ("train_2251", "dev_1000") for r in samples.records(real_data / f"hotpot_{name}.json")
@@ -105,8 +107,8 @@ def test_every_odd_real_question_trains_and_predicts(real_data, train, predict, 
     assert len(odd) == len(ids)
     # Some are dev questions. This model only shows that nothing breaks: it is never scored or kept.
     (tmp_path / "odd.json").write_text(json.dumps(odd))
-    once = ["--set", "selector_training.epochs=1", "--set", "reader_training.epochs=1"]
-    train("--train", tmp_path / "odd.json", "--out", tmp_path / "odd", *once)
+    once = ["--set", "selector_training.epochs=1", "--set", "reader_training.max_steps=10"]
+    train("--train", tmp_path / "odd.json", "--out", tmp_path / "odd", "--set", f"reader.kind={kind}", *once)
     found = predict(odd, folder=tmp_path / "odd")
     for record in odd:
         real = [

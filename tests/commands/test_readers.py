@@ -51,7 +51,7 @@ def pipeline(model):
 def test_it_learns_its_training_questions(model, tmp_path):
     # DecompRC's other routes have had no labels here.
     config = shutil.copytree(model, tmp_path / "model") / "config.json"
-    config.write_text(config.read_text().replace('"route_floor": 0.0', '"route_floor": 0.5'))
+    config.write_text(config.read_text().replace('"route_floor": 0.0', '"route_floor": 1'))
     pipeline, examples = Pipeline.from_pretrained(config.parent), samples.examples()
     shown = pipeline.explain(examples, [Selection(example.gold()) for example in examples])
     assert sum(s.prediction.answer == e.labels.answer for s, e in zip(shown, examples, strict=True)) >= 7
@@ -115,6 +115,28 @@ def test_its_recipe_shares_the_starters_selector_and_encoder(kind):
     assert load_recipe(kind, ["selector.top_k=5", "selector_from=null"]).selector_source is None
     with pytest.raises(UserError, match=r"reader\.update_order: no such setting"):
         load_recipe("starter", ["reader.update_order=ee", f"reader.kind={kind}"])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_trains_on_musique_and_cites_its_paragraph_numbers(real_data, train, tmp_path, kind):
+    data = [
+        "--train",
+        real_data / "musique_train.jsonl",
+        "--dev",
+        real_data / "musique_dev.jsonl",
+        "--limit",
+        4,
+    ]
+    train(
+        *data,
+        "--out",
+        tmp_path,
+        *options(f"reader.kind={kind}", "selector.top_k=5", "reader_training.max_steps=3"),
+    )
+    rows = list(map(json.loads, (tmp_path / "dev_predictions.json").read_text().splitlines()))
+    assert len(rows) == 4 and {type(index) for row in rows for index in row["predicted_support_idxs"]} == {
+        int
+    }
 
 
 def test_a_folder_belongs_to_one_kind_of_reader(train, model):

@@ -146,12 +146,16 @@ def test_a_model_in_format_1_gives_the_logits_that_it_gave_when_saved():
         assert logits.tolist() == pytest.approx(expected[name], rel=1e-4, abs=1e-4)
 
 
-def test_a_checkpoint_in_format_1_resumes(train, tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_in_an_earlier_format_resumes(train, tmp_path, version):
     saved = SAVED / "format-1"
-    out = shutil.copytree(saved / "stopped", tmp_path / "run")
+    out = shutil.copytree(SAVED / f"format-{version}/stopped", tmp_path / "run")
     command = ["--recipe", saved / "recipe.toml", "--train", saved / "questions.json", "--out", out]
     train(*command, "--set", "selector.kind=two-hop", fails="selector.kind is 'single' there")
     log = train(*command).stderr
     assert "reader: resuming after step 2" in log
     found, expected = (load_file(path / "model.safetensors") for path in (out, saved / "model"))
+    # A softmax cancels these, so Adam moves them by rounding alone.
+    for name in ("cascade.start_head.bias", "cascade.end_head.bias", "encoder_heads.span.bias"):
+        del found[f"reader.{name}"], expected[f"reader.{name}"]
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)

@@ -14,14 +14,7 @@ from amgn.readers.base import finite
 from amgn.readers.cogqa.conclusion import Node, conclude
 from amgn.readers.cogqa.config import CogQAConfig
 from amgn.readers.cogqa.graph import CognitiveGraph, Hop
-from amgn.readers.cogqa.systems import (
-    Extraction,
-    GraphBatch,
-    SystemOne,
-    SystemTwo,
-    Verdict,
-    candidates,
-)
+from amgn.readers.cogqa.systems import Extraction, GraphBatch, SystemOne, SystemTwo, Verdict, candidates
 from amgn.readers.passage import NULL, Passage, read_passages, span_probability
 
 

@@ -10,11 +10,8 @@ from torch import Tensor
 from amgn.decode import Answer, assemble
 from amgn.explanation import Explanation, HeatMap
 from amgn.prediction import Quote, Step
-from amgn.readers.cogqa.graph import CognitiveGraph, choices
-from amgn.readers.cogqa.systems import (
-    FORMS,
-    Verdict,
-)
+from amgn.readers.cogqa.graph import CognitiveGraph, Hop, choices
+from amgn.readers.cogqa.systems import FORMS, Verdict
 from amgn.readers.passage import Passage, cite, count_dropped, no_words
 
 _NOTE = (
@@ -54,6 +51,7 @@ def conclude(graph: CognitiveGraph, nodes: Sequence[Node], verdict: Verdict) -> 
         return Quote(**passage.places.sentence(passage.seen()[0]))
 
     spans: list[tuple[Quote, float]] = []
+    path: list[Hop] = []
     if form == "span":
         best = nodes[int(odds.argmax())]
         assert best.candidate
@@ -81,11 +79,13 @@ def conclude(graph: CognitiveGraph, nodes: Sequence[Node], verdict: Verdict) -> 
         {(passage.index, s): None for passage in passages for s in passage.seen()},
         [hop.span for hop in graph.hops],
         _NOTE,
-        lambda: [_heat_map(graph, nodes, odds.tolist())],
+        lambda: [_heat_map(graph, nodes, odds.tolist(), path)],
     )
 
 
-def _heat_map(graph: CognitiveGraph, nodes: Sequence[Node], odds: Sequence[float]) -> HeatMap:
+def _heat_map(
+    graph: CognitiveGraph, nodes: Sequence[Node], odds: Sequence[float], path: Sequence[Hop]
+) -> HeatMap:
     titles = [graph.example.paragraphs[p].display_title for p in graph.nodes]
     hops = {(hop.span.paragraph, hop.target): hop.probability for hop in graph.hops}
     offered = [(n, node.candidate.text) for n, node in enumerate(nodes) if node.candidate and odds[n]]
@@ -94,6 +94,7 @@ def _heat_map(graph: CognitiveGraph, nodes: Sequence[Node], odds: Sequence[float
         for row, i in enumerate(graph.nodes)
     ]
     columns = titles + [f"Answer: {text}" for _, text in offered]
+    walked = {(graph.nodes.index(hop.span.paragraph), graph.nodes.index(hop.target)) for hop in path}
     return HeatMap(
-        "The cognitive graph", "Paragraphs lead to paragraphs and answers", titles, columns, weights
+        "The cognitive graph", "Paragraphs lead to paragraphs and answers", titles, columns, weights, walked
     )

@@ -70,7 +70,7 @@ class Decomposer:
             priors.append(dict(zip(ROUTES, found.route.softmax(0).tolist(), strict=True)))
             tried.append((n, "original", list[int]()))
             offsets = passage.encoded.offsets
-            for route in (name for name in POINTERS if priors[n][name] >= self.config.route_floor):
+            for route in (name for name in POINTERS if priors[n][name] > self.config.route_floor):
                 if pointers := point(
                     route, ask.question, offsets, found.pointers[columns(route), : len(offsets)]
                 ):
