@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from amgn.data.nodes import Nodes
 from amgn.data.records import parse_labelled
 from amgn.readers.dfgn.fusion import FusionBlock, Layout, pool_entities
-from amgn.readers.dfgn.graph import breadth_first
+from amgn.readers.dfgn.graph import breadth_first, strongest_path
 from amgn_kernels.backends import cpp
 from amgn_train.recipe import load_recipe
 from tests import samples
@@ -56,6 +56,13 @@ def test_the_masks_are_supervised_only_from_a_named_entity(question, wanted):
         labels = torch.stack([F.one_hot(torch.tensor(hop), 6).sum(0) for hop in wanted])
         expected = F.binary_cross_entropy_with_logits(output[1][0, :, :6], labels.float())
     torch.testing.assert_close((reader.loss(output, batch) - without.loss(output, batch))[0], expected)
+
+
+def test_the_chain_does_not_lead_back_to_the_question():
+    _, nodes, _ = prepared("Which river is near the Louvre?")
+    flows = torch.zeros(2, 80, 80)
+    flows[0, 0, 1], flows[1, 1, 0], flows[1, 1, 5] = 0.5, 0.75, 0.25
+    assert strongest_path(nodes, flows) == [(0, None), (1, 0.5), (5, 0.25)]
 
 
 def test_entities_are_the_mean_and_maximum_of_their_tokens():

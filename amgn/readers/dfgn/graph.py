@@ -1,4 +1,4 @@
-"""DFGN's entity graph, and the breadth-first labels of its soft masks."""
+"""DFGN's entity graph, and the ways through it: the masks' labels, and the chain."""
 
 from dataclasses import dataclass, field
 
@@ -10,6 +10,7 @@ from amgn.config import GraphConfig
 from amgn.data.features import Features
 from amgn.data.nodes import Nodes
 from amgn.graph.relations import Relation
+from amgn.walks import Path, walk
 
 _SHARED_LINKS = 1 << Relation.SAME_SENTENCE | 1 << Relation.SAME_MENTION
 
@@ -45,3 +46,13 @@ def breadth_first(asked: Tensor, edges: Tensor, hops: int) -> Tensor:
     for _ in range(hops - 1):
         masks.append((masks[-1][:, None] & edges.bool()).any(-1))
     return torch.stack(masks, 1)
+
+
+def strongest_path(nodes: Nodes, flows: Tensor) -> Path:
+    """Along (hops, E, E) flows, never to an entity of the question or a name's repeat in a paragraph."""
+    names = [(entity["paragraph"], entity["text"]) for entity in nodes.entities]
+    asked, count = nodes.asked(), len(names)
+    onward = torch.tensor(
+        [[a != b and not named for b, named in zip(names, asked, strict=True)] for a in names]
+    )
+    return walk(torch.ones(count, dtype=torch.bool), list(flows[:, :count, :count] * onward)) if count else []

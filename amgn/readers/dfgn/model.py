@@ -24,12 +24,12 @@ from amgn.nn.output import ReaderOutput, joint_loss, reader_output, unbatch
 from amgn.prediction import Quote
 from amgn.readers.base import finite
 from amgn.readers.dfgn.fusion import HEADS, FusionBlock, Layout
-from amgn.readers.dfgn.graph import EntityFeatures, breadth_first, entity_features
+from amgn.readers.dfgn.graph import EntityFeatures, breadth_first, entity_features, strongest_path
 from amgn.readers.joint import JointReader
-from amgn.walks import node_map, shown_entities, steps_along, walk
+from amgn.walks import node_map, shown_entities, steps_along
 
 _NOTE = (
-    "The path between entities that carries the most, one step a hop. Each arrow gives an entity's soft mask "
+    "The path that carries the most to new entities, one step a hop. Each arrow gives an entity's soft mask "
     "times the share that it sends to the next. It need not be why the model answers as it does."
 )
 
@@ -114,7 +114,7 @@ class DFGNReader(JointReader):
         self, example: Example, selection: Selection, row: EntityFeatures, output: ReaderOutput, trace: Tensor
     ) -> Explanation:
         nodes = Nodes(example, row)
-        path = walk(torch.ones(trace.shape[1], dtype=torch.bool), list(trace))
+        path = strongest_path(nodes, trace)
         visited = [node for node, _ in path]
 
         def heat_maps() -> Iterator[HeatMap]:
