@@ -71,8 +71,13 @@ def read_answer(nodes: Nodes, output: ReaderOutput, max_tokens: int) -> Answer:
     paragraph = torch.where(visible, torch.tensor(features.token_paragraph), -1)
     first, last = best_span(paragraph, output.start, output.end, max_tokens)
     source = Quote(**nodes.span(first, last))
-    odds = output.start.softmax(0)[first] * output.end.softmax(0)[last]
-    return Answer(source.text, float(kinds.max()) * float(odds), source)
+    odds = span_probability(output.start, output.end, first, last)
+    return Answer(source.text, float(kinds.max()) * odds, source)
+
+
+def span_probability(start: Tensor, end: Tensor, first: int, last: int) -> float:
+    """Of (L,) logits."""
+    return float(start.softmax(0)[first] * end.softmax(0)[last])
 
 
 def best_span(paragraph: Tensor, start: Tensor, end: Tensor, max_tokens: int) -> tuple[int, int]:

@@ -31,6 +31,12 @@ def _pad(rows: Sequence[list[int]], value: int) -> Tensor:
     return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value)
 
 
+def by_length(sequences: Sequence[list[int]], size: int) -> list[list[int]]:
+    """Batches of positions in `sequences`, with little padding."""
+    order = sorted(range(len(sequences)), key=lambda i: len(sequences[i]))
+    return [order[first : first + size] for first in range(0, len(order), size)]
+
+
 def collate_tokens(ids: Sequence[list[int]], types: Sequence[list[int]], device: torch.device) -> TokenBatch:
     padded = _pad(ids, -1).to(device)
     return TokenBatch(padded, _pad(types, 0).to(device), padded >= 0)

@@ -10,9 +10,8 @@ from amgn.config import GraphConfig
 from amgn.data.answers import locate_answer
 from amgn.data.example import Example
 from amgn.data.features import NO_SPAN, Features
-from amgn.data.tokens import PairEncoder
+from amgn.data.tokens import PairEncoder, no_words
 from amgn.data.window import Window
-from amgn.errors import UserError
 from amgn.graph.build import Entity, build_edges
 from amgn.graph.mentions import MentionFinder, Span
 
@@ -57,7 +56,7 @@ class Featurizer:
         ]
         visible = _sentences(windows)
         if not visible:
-            raise UserError(f"question {example.id!r:.80}: the tokenizer finds no word in its paragraphs")
+            raise no_words(example)
         sentences = [visible[i] for i in _keep([s.rank for s in visible], self._graph.max_sentences)]
 
         texts = [s.window.text[slice(*s.chars)] for s in sentences]

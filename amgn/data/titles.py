@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable
 
 from amgn.data.example import Example, subject
-
-Span = tuple[int, int]
+from amgn.graph.mentions import Span
 
 _WORD = re.compile(r"\w+")
 _FILLERS = frozenset({"a", "an", "the", "of", "and", "in"})

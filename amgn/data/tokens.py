@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
-from amgn.data.example import plain_spaces
+from amgn.data.example import Example, plain_spaces
+from amgn.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -79,3 +80,7 @@ def _trimmed(text: str, offsets: list[tuple[int, int]]) -> list[tuple[int, int]]
     """Offsets in " " + text, as offsets in `text` that start after any white space."""
     spaced = " " + text
     return [(max(end - len(spaced[start:end].lstrip()) - 1, 0), max(end - 1, 0)) for start, end in offsets]
+
+
+def no_words(example: Example) -> UserError:
+    return UserError(f"question {example.id!r:.80}: the tokenizer finds no word in its paragraphs")

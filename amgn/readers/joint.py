@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from amgn.config import GraphConfig, JointConfig
-from amgn.data.batch import Batch, collate
+from amgn.data.batch import Batch, by_length, collate
 from amgn.data.example import Example
 from amgn.data.features import Features
 from amgn.data.featurize import Featurizer
@@ -19,6 +19,7 @@ from amgn.data.selection import Selection
 from amgn.explanation import Explanation
 from amgn.nn import encoder
 from amgn.nn.attention import BiAttention
+from amgn.nn.masked import used_width
 from amgn.nn.output import ReaderOutput
 from amgn.nn.trainable import Trainable
 from amgn.readers.base import Answerer, Lesson, Reader
@@ -42,7 +43,7 @@ class JointReader(Reader, Trainable):
         """The encoder's states (B, L, H), the context (B, L, D), and the question (B, M, D) with its mask."""
         states = encoder.run(self.encoder, batch.tokens).last_hidden_state
         # The question comes first, so attention need look no further than its last token.
-        asked = int(batch.question_mask.any(0).cumsum(0).argmax()) + 1
+        asked = used_width(batch.question_mask)
         mask = batch.question_mask[:, :asked]
         context, question = self.bi_attention(states, batch.context_mask, states[:, :asked], mask)
         return states, context, question, mask
@@ -79,10 +80,8 @@ class JointReader(Reader, Trainable):
         self, featurize: Featurizer, examples: Sequence[Example], selections: Sequence[Selection], size: int
     ) -> list[Explanation]:
         rows = [self.row(featurize, e, s.paragraphs) for e, s in zip(examples, selections, strict=True)]
-        order = sorted(range(len(rows)), key=lambda i: len(rows[i].input_ids))
         explanations = {}
-        for first in range(0, len(order), size):
-            indices = order[first : first + size]
+        for indices in by_length([row.input_ids for row in rows], size):
             for i, found in zip(indices, self.read([rows[i] for i in indices]), strict=True):
                 explanations[i] = self.interpret(examples[i], selections[i], rows[i], *found)
         return [explanations[i] for i in range(len(rows))]

@@ -9,14 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from amgn.data.batch import TokenBatch, collate_tokens, span_mask
+from amgn.data.batch import TokenBatch, by_length, collate_tokens, span_mask
 from amgn.data.example import Example
 from amgn.data.features import DROPPED
 from amgn.data.places import Places
 from amgn.data.tokens import PairEncoder
 from amgn.data.window import Window
 from amgn.decode import best_span
-from amgn.errors import UserError
 from amgn.nn.masked import only_where
 from amgn.prediction import Evidence, Quote
 
@@ -77,22 +76,13 @@ def read_passages(
     device: torch.device,
 ) -> list[tuple[Tensor, ...]]:
     """Each passage's row of what `read` gives, from batches of similar length."""
-    order = sorted(range(len(passages)), key=lambda i: len(passages[i].encoded.ids))
     rows: dict[int, tuple[Tensor, ...]] = {}
-    for first in range(0, len(order), size):
-        some = [passages[i] for i in order[first : first + size]]
+    for indices in by_length([passage.encoded.ids for passage in passages], size):
+        some = [passages[i] for i in indices]
         ids, types = [p.encoded.ids for p in some], [p.encoded.type_ids for p in some]
         outputs = read(collate_passages(ids, types, [p.bounds for p in some], device))
-        rows.update(zip(order[first : first + size], zip(*outputs, strict=True), strict=True))
+        rows.update(zip(indices, zip(*outputs, strict=True), strict=True))
     return [rows[i] for i in range(len(passages))]
-
-
-def span_probability(start: Tensor, end: Tensor, first: int, last: int) -> float:
-    return float(start.softmax(0)[first] * end.softmax(0)[last])
-
-
-def no_words(example: Example) -> UserError:
-    return UserError(f"question {example.id!r:.80}: the tokenizer finds no word in its paragraphs")
 
 
 def count_dropped(passages: Sequence[Passage]) -> list[int]:

@@ -1,7 +1,7 @@
 """What the selectors share: a cross-encoder, and how they are trained and called."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -9,7 +9,6 @@ from torch import nn
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 
 from amgn.config import SelectorConfig
-from amgn.data.candidates import Pair
 from amgn.data.example import Example
 from amgn.data.selection import Selection
 from amgn.data.tokens import PairEncoder
@@ -17,7 +16,7 @@ from amgn.nn import encoder
 from amgn.nn.adapters import add_adapters
 from amgn.nn.trainable import Trainable
 
-_BATCH_SIZE = 16
+BATCH_SIZE = 16
 
 
 class Selector(Trainable):
@@ -45,10 +44,3 @@ class Selector(Trainable):
     @abstractmethod
     def select(self, encode: PairEncoder, examples: Sequence[Example]) -> list[Selection]:
         """At most `top_k` readable paragraphs of each example."""
-
-
-def by_length(pairs: Sequence[Pair]) -> Iterator[list[int]]:
-    """Batches of positions in `pairs`, with little padding."""
-    order = sorted(range(len(pairs)), key=lambda i: len(pairs[i].input_ids))
-    for first in range(0, len(order), _BATCH_SIZE):
-        yield order[first : first + _BATCH_SIZE]

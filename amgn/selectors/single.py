@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from amgn.data.batch import by_length
 from amgn.data.candidates import Pair, PairBatch, collate_pairs, encode_pairs
 from amgn.data.example import Example
 from amgn.data.selection import Selection
 from amgn.data.tokens import PairEncoder
 from amgn.nn import encoder
-from amgn.selectors.base import Selector, by_length
+from amgn.selectors.base import BATCH_SIZE, Selector
 
 
 class SingleSelector(Selector):
@@ -33,7 +34,7 @@ class SingleSelector(Selector):
         pairs = [pair for row in rows for pair in row]
         # Copies of one paragraph share a score, so that rounding in their batches cannot order them.
         scores: dict[tuple[int, ...], float] = {}
-        for batch in by_length(pairs):
+        for batch in by_length([pair.input_ids for pair in pairs], BATCH_SIZE):
             logits = self(collate_pairs([pairs[i] for i in batch], self.classifier.device))
             scores.update(zip((tuple(pairs[i].input_ids) for i in batch), logits.tolist(), strict=True))
         selections = []

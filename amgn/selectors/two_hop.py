@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from transformers import PreTrainedConfig
 
 from amgn.config import SelectorConfig
+from amgn.data.batch import by_length
 from amgn.data.candidates import (
     CandidateBatch,
     Candidates,
@@ -28,7 +29,8 @@ from amgn.data.links import LINK_CLUES, OWN_CLUES, Clues
 from amgn.data.selection import Selection
 from amgn.data.tokens import PairEncoder
 from amgn.nn import encoder
-from amgn.selectors.base import Selector, by_length
+from amgn.nn.masked import used_width
+from amgn.selectors.base import BATCH_SIZE, Selector
 
 _DIM = 64
 _BEAM = 10  # First paragraphs that are followed up, which keeps the cost linear in the candidates.
@@ -98,7 +100,7 @@ class TwoHopSelector(Selector):
 
     def forward(self, batch: CandidateBatch) -> tuple[Tensor, Tensor]:
         """Float32 logits of each paragraph (B, P), and of each ordered pair (B, P, P)."""
-        width = int(batch.pairs.question_mask.any(0).cumsum(0).argmax()) + 1
+        width = used_width(batch.pairs.question_mask)
         row = (batch.present.flatten().cumsum(0) - 1).view_as(batch.present)
         reading = Reading(*(part[row] for part in self._read(batch.pairs, batch.own, width)))
         return reading.score, self._chains(reading, reading, batch.links)
@@ -140,7 +142,7 @@ class TwoHopSelector(Selector):
         ]
         own = torch.tensor([c.own(i) for c, row in zip(clues, indices, strict=True) for i in range(len(row))])
         width = max(pair.question[1] for pair in pairs)
-        batches = list(by_length(pairs))
+        batches = by_length([pair.input_ids for pair in pairs], BATCH_SIZE)
         parts = [
             self._read(collate_pairs([pairs[i] for i in batch], device), own[batch].to(device), width)
             for batch in batches

@@ -9,13 +9,14 @@ from amgn.data.example import Example
 from amgn.data.selection import Selection
 from amgn.data.titles import paragraph_named
 from amgn.data.tokens import PairEncoder
+from amgn.decode import span_probability
 from amgn.explanation import Explanation
 from amgn.readers.base import finite
 from amgn.readers.cogqa.conclusion import Node, conclude
 from amgn.readers.cogqa.config import CogQAConfig
 from amgn.readers.cogqa.graph import CognitiveGraph, Hop
 from amgn.readers.cogqa.systems import Extraction, GraphBatch, SystemOne, SystemTwo, Verdict, candidates
-from amgn.readers.passage import NULL, Passage, read_passages, span_probability
+from amgn.readers.passage import NULL, Passage, read_passages
 
 
 def hops_from(

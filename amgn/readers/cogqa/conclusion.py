@@ -7,12 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from amgn.data.tokens import no_words
 from amgn.decode import Answer, assemble
 from amgn.explanation import Explanation, HeatMap
 from amgn.prediction import Quote, Step
 from amgn.readers.cogqa.graph import CognitiveGraph, Hop, choices
 from amgn.readers.cogqa.systems import FORMS, Verdict
-from amgn.readers.passage import Passage, cite, count_dropped, no_words
+from amgn.readers.passage import Passage, cite, count_dropped
 
 _NOTE = (
     "The hops that System 1 took, each with its probability, and the answer that System 2 picked. "

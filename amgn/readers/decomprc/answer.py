@@ -9,8 +9,8 @@ import torch
 
 from amgn.data.example import Example
 from amgn.data.selection import Selection
-from amgn.data.tokens import PairEncoder
-from amgn.decode import assemble
+from amgn.data.tokens import PairEncoder, no_words
+from amgn.decode import assemble, span_probability
 from amgn.explanation import Explanation, HeatMap
 from amgn.readers.base import finite
 from amgn.readers.decomprc.config import DecompRCConfig
@@ -19,7 +19,7 @@ from amgn.readers.decomprc.pointers import POINTERS, ROUTES, columns, point
 from amgn.readers.decomprc.routes import BY_NAME, Ask, Outcome, Reading, follow
 from amgn.readers.decomprc.rows import question_passage
 from amgn.readers.decomprc.scorer import RouteRow, Scorer, collate_routes, describe
-from amgn.readers.passage import Passage, cite, count_dropped, no_words, read_passages, span_probability
+from amgn.readers.passage import Passage, cite, count_dropped, read_passages
 
 _NOTE = "The sub-questions of the route that scored best. Each arrow gives the probability of an answer."
 

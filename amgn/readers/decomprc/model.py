@@ -21,7 +21,7 @@ from amgn.readers.decomprc.routes import Ask
 from amgn.readers.decomprc.rows import CoreRow, collate_rows, pointer_row, reading_rows
 from amgn.readers.decomprc.scorer import RouteRow, Scorer, collate_routes
 
-# It has 150 weights and starts from nothing, so an encoder's schedule would not move it.
+# It is tiny and starts from nothing, so an encoder's schedule would not move it.
 _SCORER_SCHEDULE = {"epochs": 15, "batch_size": 32, "learning_rate": 0.02, "head_learning_rate": None}
 _BATCH_SIZE = 2  # One question's paragraphs differ too much in length for more to pay.
 
