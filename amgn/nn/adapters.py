@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from amgn.config import EncoderConfig
 from amgn.errors import UserError
+from amgn.nn.fixed import fix_key_biases
 
 
 class _Fingerprint(nn.Module):
@@ -30,7 +31,9 @@ class _Fingerprint(nn.Module):
 
 
 def add_adapters(encoder: Any, config: EncoderConfig) -> None:
+    """Settle which of the encoder's weights are trained: LoRA adapters, or without a rank its own."""
     if config.adapter_rank is None:
+        fix_key_biases(encoder)  # Adapters freeze them with the rest.
         return
     from peft import LoraConfig, inject_adapter_in_model
 

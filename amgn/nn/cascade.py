@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from amgn.data.features import ANSWER_TYPES
+from amgn.nn.fixed import fix_bias
 from amgn.nn.masked import masked_max
 
 
@@ -41,8 +42,8 @@ class Cascade(nn.Module):
         self.start_lstm = BiLSTM(dim + evidence, dim, dropout)
         self.end_lstm = BiLSTM(3 * dim + evidence, dim, dropout)
         self.type_lstm = BiLSTM(3 * dim + evidence, dim, dropout)
-        self.start_head = nn.Linear(2 * dim, 1)
-        self.end_head = nn.Linear(2 * dim, 1)
+        self.start_head = fix_bias(nn.Linear(2 * dim, 1))
+        self.end_head = fix_bias(nn.Linear(2 * dim, 1))
         self.type_head = nn.Linear(2 * dim, len(ANSWER_TYPES))
 
     def forward(self, states: Tensor, support: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:

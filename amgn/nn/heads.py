@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from amgn.data.features import ANSWER_TYPES
+from amgn.nn.fixed import fix_bias
 
 
 class EncoderHeads(nn.Module):
@@ -10,7 +11,7 @@ class EncoderHeads(nn.Module):
 
     def __init__(self, hidden: int, span: nn.Module | None = None, *, support: bool = True) -> None:
         super().__init__()
-        self.span = span or nn.Linear(hidden, 2)
+        self.span = fix_bias(span or nn.Linear(hidden, 2))
         self.answer_type = nn.Linear(hidden, len(ANSWER_TYPES))
         if support:
             self.support = nn.Linear(hidden, 1)

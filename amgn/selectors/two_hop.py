@@ -29,6 +29,7 @@ from amgn.data.links import LINK_CLUES, OWN_CLUES, Clues
 from amgn.data.selection import Selection
 from amgn.data.tokens import PairEncoder
 from amgn.nn import encoder
+from amgn.nn.fixed import fix_bias
 from amgn.nn.masked import used_width
 from amgn.selectors.base import BATCH_SIZE, Selector
 
@@ -73,6 +74,7 @@ class TwoHopSelector(Selector):
         self.compare = nn.Sequential(nn.Linear(2 * _DIM, _DIM), nn.GELU())
         self.link = nn.Sequential(nn.Linear(LINK_CLUES, _DIM), nn.GELU())
         self.given = nn.Sequential(nn.Linear(4 * _DIM, 2 * _DIM), nn.GELU(), nn.Linear(2 * _DIM, 1))
+        fix_bias(self.given[-1])
 
     def _read(self, batch: PairBatch, own: Tensor, width: int) -> Reading:
         output = encoder.run(self.classifier, batch.tokens, output_hidden_states=True)

@@ -155,7 +155,7 @@ def test_a_checkpoint_in_an_earlier_format_resumes(train, tmp_path, version):
     log = train(*command).stderr
     assert "reader: resuming after step 2" in log
     found, expected = (load_file(path / "model.safetensors") for path in (out, saved / "model"))
-    # A softmax cancels these, so Adam moves them by rounding alone.
+    # The saved model went on training these, which a softmax cancels, by rounding noise.
     for name in ("cascade.start_head.bias", "cascade.end_head.bias", "encoder_heads.span.bias"):
         del found[f"reader.{name}"], expected[f"reader.{name}"]
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)

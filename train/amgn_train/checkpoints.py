@@ -38,12 +38,14 @@ class TrainingState:
             raise UserError(f"training diverged: {name} is not finite. Lower the learning rate.")
         return value.cpu() if self.ranks.first else torch.empty(0)
 
+    def _whole(self, name: str, value: Tensor) -> Tensor:
+        if isinstance(value, nn.Parameter):
+            return self._fetch(name, value, None)
+        return (value.float() if value.is_floating_point() else value).cpu()
+
     def weights(self) -> dict[str, Tensor]:
         """The model's saved state in float32, on the first rank. All ranks call this together."""
-        return {
-            name: (self._fetch(name, value, None) if isinstance(value, nn.Parameter) else value.cpu()).clone()
-            for name, value in saved_state(self.model).items()
-        }
+        return {name: self._whole(name, value).clone() for name, value in saved_state(self.model).items()}
 
     def save(self, path: Path, step: int) -> None:
         tensors = {f"{_WEIGHT}/{name}": value for name, value in self.weights().items()}

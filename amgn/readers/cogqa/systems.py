@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 
 from amgn.config import ReaderConfig
 from amgn.nn import encoder
+from amgn.nn.fixed import fix_bias
 from amgn.nn.masked import masked_mean, only_where
 from amgn.readers.passage import NULL, PassageBatch
 
@@ -54,9 +55,9 @@ class SystemOne(nn.Module):
         super().__init__()
         hidden = architecture.hidden_size
         self.encoder, span_head = encoder.build_reader(config, architecture, pretrained)
-        self.answer = span_head or nn.Linear(hidden, 2)
+        self.answer = fix_bias(span_head or nn.Linear(hidden, 2))
         self.pretrained = [self.encoder, span_head] if span_head else [self.encoder]
-        self.hop = nn.Linear(hidden, 2)
+        self.hop = fix_bias(nn.Linear(hidden, 2))
         self.narrow = nn.Sequential(nn.Dropout(config.dropout), nn.Linear(hidden, dim), nn.LayerNorm(dim))
 
     def forward(self, batch: PassageBatch) -> Extraction:
@@ -73,7 +74,7 @@ def candidates(found: Extraction, spans: Tensor) -> tuple[Tensor, Tensor]:
     return found.words.take_along_dim(spans[..., None], 1).mean(1), margins[:, 0]
 
 
-def _mlp(dim: int, outputs: int) -> nn.Module:
+def _mlp(dim: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(dim, dim), nn.GELU(), nn.Linear(dim, outputs))
 
 
@@ -82,6 +83,7 @@ class SystemTwo(nn.Module):
         super().__init__()
         self.send, self.keep = nn.Linear(dim, dim, bias=False), nn.Linear(dim, dim, bias=False)
         self.form, self.answer, self.yes = _mlp(dim, len(FORMS)), _mlp(dim, 1), _mlp(dim, 1)
+        fix_bias(self.answer[-1])
         self.first = nn.Linear(dim, 1, bias=False)
 
     def propagate(self, nodes: Tensor, edges: Tensor) -> Tensor:

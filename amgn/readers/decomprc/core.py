@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from amgn.config import ReaderConfig
 from amgn.data.features import ANSWER_TYPES, NO_SPAN
 from amgn.nn import encoder
+from amgn.nn.fixed import fix_bias
 from amgn.nn.masked import masked_mean, only_where
 from amgn.nn.output import span_loss
 from amgn.nn.trainable import Trainable
@@ -33,12 +34,12 @@ class Core(Trainable):
         super().__init__()
         hidden = architecture.hidden_size
         self.encoder, span_head = encoder.build_reader(config, architecture, pretrained)
-        self.span = span_head or nn.Linear(hidden, 2)
+        self.span = fix_bias(span_head or nn.Linear(hidden, 2))
         self._pretrained = [self.encoder, span_head] if span_head else [self.encoder]
         self.dropout = nn.Dropout(config.dropout)
         self.answer_type = nn.Linear(hidden, len(ANSWER_TYPES))
         self.route = nn.Linear(hidden, len(ROUTES))
-        self.pointers = nn.Linear(hidden, POINTER_COUNT)
+        self.pointers = fix_bias(nn.Linear(hidden, POINTER_COUNT))
 
     def pretrained(self) -> list[nn.Module]:
         return self._pretrained
