@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from amgn.data.example import Labels, plain_spaces
+from amgn.data.example import Example, Labels, plain_spaces
 from amgn.data.features import ANSWER_TYPES, NO_SPAN
 from amgn.data.window import Window
 
@@ -17,6 +17,37 @@ def occurrences(answer: str, text: str) -> Iterator[tuple[int, int, bool, bool]]
         start, end = match.span()
         inside = text[max(start - 1, 0) : start].isalnum() or text[end : end + 1].isalnum()
         yield start, end, not inside, match[0].split() == words
+
+
+def answer_paragraphs(example: Example) -> list[int]:
+    """The paragraphs that training takes the answer from.
+
+    They are the gold ones or, with no supporting facts, those that hold the answer's text: as whole words if
+    any does. Nothing tells them for such a question whose answer is yes or no, so it gets all its paragraphs.
+    """
+    labels = example.labels
+    if not labels or labels.facts:
+        return example.gold()
+    if labels.answer.strip().lower() in ANSWER_TYPES[1:]:
+        return example.readable()
+    found = {
+        (index, whole)
+        for index in example.readable()
+        for answer in (labels.answer, *labels.aliases)
+        for _, _, whole, _ in occurrences(answer, example.paragraphs[index].layout()[0])
+    }
+    return sorted({index for index, whole in found if whole} or {index for index, _ in found})
+
+
+def training_paragraphs(example: Example, selected: Sequence[int], top_k: int) -> list[int]:
+    """What a reader trains on: the paragraphs that are needed, then the selector's best others up to `top_k`.
+
+    With no supporting facts, one that holds the answer is needed: the best of those selected, if any is.
+    """
+    needed = answer_paragraphs(example)
+    if not example.has_facts:
+        needed = ([index for index in selected if index in needed] or needed)[:1]
+    return needed + [index for index in selected if index not in needed][: max(top_k - len(needed), 0)]
 
 
 def locate_answer(labels: Labels, gold: Sequence[Window]) -> list[int]:

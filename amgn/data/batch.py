@@ -23,7 +23,7 @@ class Batch(NamedTuple):
     context_mask: Tensor  # (B, L) bool
     spans: Tensor  # (B, N, 2) token ranges, entities then sentences; empty for an unused slot
     edges: Tensor  # (B, N, N) uint8
-    support: Tensor  # (B, S)
+    support: Tensor  # (B, S) 1, 0 or UNLABELLED
     answer: Tensor  # (B, 3) type, first token, last token
 
 

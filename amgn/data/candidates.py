@@ -60,6 +60,8 @@ def encode_pairs(encode: PairEncoder, example: Example, chosen: Sequence[int]) -
 
 
 def encode_candidates(encode: PairEncoder, example: Example, chosen: Sequence[int]) -> list[Candidates]:
+    if not chosen:
+        return []
     chosen = example.distinct(chosen)
     pairs = encode_pairs(encode, example, chosen)
     clues, slots = Clues(example.question, [example.paragraphs[i] for i in chosen]), range(len(chosen))

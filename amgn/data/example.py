@@ -64,7 +64,7 @@ class Paragraph:
 @dataclass(frozen=True)
 class Labels:
     answer: str
-    facts: tuple[Fact, ...]
+    facts: tuple[Fact, ...]  # Empty if the record has none. It then trains and scores the answer alone.
     type: str | None = None
     aliases: tuple[str, ...] = ()  # Other right answers.
     convention: Convention = "hotpotqa"
@@ -93,6 +93,11 @@ class Example:
             first.setdefault(self.paragraphs[index].layout()[0], index)
         return list(first.values())
 
+    @property
+    def has_facts(self) -> bool:
+        """Whether the labels say which paragraphs and sentences are needed."""
+        return bool(self.labels and self.labels.facts)
+
     def _needed(self) -> set[str | int]:
         return set(map(_paragraph_of, self.labels.facts if self.labels else ()))
 
@@ -102,8 +107,9 @@ class Example:
         return [i for i in self.readable() if _paragraph_of(self.paragraphs[i].cite(0)) in needed]
 
     def distractors(self) -> list[int]:
+        """Indices of the readable paragraphs that are known not to be needed: none, without facts."""
         gold = set(self.gold())
-        return [i for i in self.readable() if i not in gold]
+        return [i for i in self.readable() if i not in gold] if self.has_facts else []
 
     def is_covered_by(self, indices: Iterable[int]) -> bool:
         """Whether these paragraphs include every one that a supporting fact names."""

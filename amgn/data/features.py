@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 ANSWER_TYPES = ("span", "yes", "no")
 NO_SPAN = -1
+UNLABELLED = -1  # A sentence's support, when the question has no supporting facts.
 
 # What `Features.dropped` counts, in order.
 DROPPED = (
@@ -34,5 +35,5 @@ class Features:
     edge_cells: list[int]  # Flat positions of the non-zero cells of the (N, N) bitmask.
     edge_bits: list[int]
     dropped: list[int]
-    support: list[int] = field(default_factory=list)
+    support: list[int] = field(default_factory=list)  # 1, 0 or UNLABELLED for each sentence.
     answer: list[int] = field(default_factory=lambda: [0, NO_SPAN, NO_SPAN])  # Type, first and last token.

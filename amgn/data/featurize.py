@@ -7,9 +7,9 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from amgn.config import GraphConfig
-from amgn.data.answers import locate_answer
+from amgn.data.answers import answer_paragraphs, locate_answer
 from amgn.data.example import Example
-from amgn.data.features import NO_SPAN, Features
+from amgn.data.features import NO_SPAN, UNLABELLED, Features
 from amgn.data.tokens import PairEncoder, no_words
 from amgn.data.window import Window
 from amgn.graph.build import Entity, build_edges
@@ -106,8 +106,8 @@ class Featurizer:
         )
         if example.labels:
             facts, nodes = set(example.labels.facts), [s.window.cite(s.index) for s in sentences]
-            features.support = [int(node in facts) for node in nodes]
-            gold = example.gold()
+            features.support = [int(node in facts) if facts else UNLABELLED for node in nodes]
+            gold = answer_paragraphs(example)
             features.answer = locate_answer(
                 example.labels, [window for window in windows if window.index in gold]
             )

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from amgn.data.batch import Batch
-from amgn.data.features import NO_SPAN
+from amgn.data.features import NO_SPAN, UNLABELLED
 from amgn.nn.masked import only_where
 
 
@@ -55,7 +55,10 @@ def answer_loss(output: ReaderOutput, batch: Batch) -> Tensor:
 
 
 def joint_loss(output: ReaderOutput, batch: Batch, support_weight: float) -> Tensor:
-    """(B,)"""
-    real = _real_sentences(batch)
-    support = F.binary_cross_entropy_with_logits(output.support, batch.support.float(), reduction="none")
-    return answer_loss(output, batch) + support_weight * (support * real).sum(1) / real.sum(1)
+    """(B,). A question with no supporting facts has the answer's loss alone."""
+    labelled = _real_sentences(batch) & (batch.support != UNLABELLED)
+    errors = F.binary_cross_entropy_with_logits(
+        output.support, (batch.support == 1).float(), reduction="none"
+    )
+    support = (errors * labelled).sum(1) / labelled.sum(1).clamp(min=1)
+    return answer_loss(output, batch) + support_weight * support

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from amgn.data.answers import locate_answer
+from amgn.data.answers import answer_paragraphs, locate_answer
 from amgn.data.example import Example
 from amgn.data.features import ANSWER_TYPES, NO_SPAN
 from amgn.data.places import Places
@@ -29,6 +29,7 @@ class GraphRow:
     bounds: list[int]  # (P, 2)
     answers: list[int]  # (P, 2) first and last tokens, NULL where there is none
     hops: list[int]  # (hops, 3) paragraph, first and last token
+    has_facts: int  # Without them the hops are unknown, and are not trained.
     links: list[int]  # (P, P)
     pair: list[int]
     form: int
@@ -39,7 +40,7 @@ class GraphRow:
 class RowBatch(NamedTuple):
     passages: PassageBatch  # R rows, one for each true cell of `present`.
     answers: Tensor  # (R, 2)
-    hops: Tensor  # (2, R, L): the odds of each start, and of each end
+    hops: Tensor  # (2, R, L): the odds of each start, and of each end; zeros where they are unknown
     present: Tensor  # (B, P) bool
     links: Tensor  # (B, P, P)
     pair: Tensor  # (B, 2)
@@ -73,7 +74,7 @@ def _form(example: Example, pair: Sequence[int]) -> tuple[str, bool]:
 
 def graph_row(encode: PairEncoder, example: Example, chosen: Sequence[int]) -> GraphRow:
     assert example.labels
-    hops, gold = {p: list(gold_hops(example, p)) for p in chosen}, example.gold()
+    hops, gold = {p: list(gold_hops(example, p)) for p in chosen}, answer_paragraphs(example)
     # The selector tends to rank first the paragraph that leads on.
     graph = CognitiveGraph(example, sorted(chosen, key=lambda p: not hops[p]), beyond=0)
     passages: list[Passage] = []
@@ -98,6 +99,7 @@ def graph_row(encode: PairEncoder, example: Example, chosen: Sequence[int]) -> G
         bounds=[edge for p in passages for edge in p.bounds],
         answers=[NULL if token == NO_SPAN else token for span in answers for token in span],
         hops=[value for slot, tokens in hop_tokens if tokens for value in (slot, tokens[0], tokens[-1])],
+        has_facts=int(example.has_facts),
         links=[link for row in graph.links() for link in row],
         pair=[graph.nodes.index(p) for p in pair],
         form=FORMS.index(form),
@@ -124,8 +126,9 @@ def collate_rows(rows: Sequence[GraphRow], device: torch.device) -> RowBatch:
             ids.append(row.input_ids[part])
             types.append(row.type_ids[part])
     hops[..., NULL] += hops.sum(-1) == 0
+    known = torch.tensor([row.has_facts for row in rows for _ in row.lengths])[:, None]
     bounds = [row.bounds[i : i + 2] for row in rows for i in range(0, len(row.bounds), 2)]
     answers = torch.tensor([token for row in rows for token in row.answers]).view(-1, 2)
     labels = (torch.tensor([getattr(row, name) for row in rows]) for name in ("pair", "form", "outcome"))
-    tensors = (answers, hops / hops.sum(-1, keepdim=True), present, links, *labels)
+    tensors = (answers, known * hops / hops.sum(-1, keepdim=True), present, links, *labels)
     return RowBatch(collate_passages(ids, types, bounds, device), *(t.to(device) for t in tensors))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from amgn.data.answers import locate_answer
+from amgn.data.answers import answer_paragraphs, locate_answer
 from amgn.data.example import Example, Paragraph
 from amgn.data.features import ANSWER_TYPES, NO_SPAN
 from amgn.data.titles import named_pair, paragraph_named
@@ -58,7 +58,7 @@ def pointer_row(encode: PairEncoder, label: Decomposition) -> CoreRow:
 def reading_rows(encode: PairEncoder, example: Example, chosen: Sequence[int]) -> Iterator[CoreRow]:
     """The question on each paragraph alone, and any yes/no sub-questions that its answer settles."""
     assert example.labels
-    gold = example.gold()
+    gold = answer_paragraphs(example)
     for index in chosen:
         passage = Passage(encode, example.question, example, index)
         kind, *span = locate_answer(example.labels, [passage] if index in gold else [])

@@ -73,7 +73,7 @@ class QFEReader(JointReader):
     def forward(self, batch: Batch) -> tuple[ReaderOutput, Tensor, Tensor]:
         """The answer's logits, and the extractor's two (B,) losses along the gold sentences."""
         output, memory = self._layers(batch)
-        likelihood, coverage = self.extractor(memory, batch.support.bool())
+        likelihood, coverage = self.extractor(memory, batch.support == 1)
         return output, likelihood, coverage
 
     def loss(self, output: tuple[ReaderOutput, Tensor, Tensor], batch: Batch) -> Tensor:
