@@ -5,8 +5,9 @@ import pytest
 import torch
 from torch import Tensor
 
+from amgn_kernels.bench.results import Results
 from bench import graphs
-from bench.results import Results, default_folder
+from bench.folders import default_folder
 
 _RESULTS = pytest.StashKey[Results]()
 

@@ -10,9 +10,10 @@ import time
 from pathlib import Path
 
 from amgn.atomic import write_text
+from amgn_kernels.bench.results import hardware
+from amgn_kernels.bench.timing import DEVICE
 from amgn_kernels.doctor import versions
-from bench.results import default_folder, hardware
-from bench.timing import DEVICE
+from bench.folders import default_folder
 
 _NOT_THE_GPU = "cpp or ahead or on_host or cuda_source"
 

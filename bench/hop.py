@@ -9,9 +9,9 @@ from torch import Tensor
 
 from amgn_kernels import parity, unpack_edges
 from amgn_kernels.backends import BACKENDS, load, refusal
+from amgn_kernels.bench.timing import DEVICE, Run
 from amgn_kernels.parity import Op
 from bench.graphs import GROUPS, PAPER_NODES, fill, generate
-from bench.timing import DEVICE, Run
 
 Maker = Callable[[Tensor, Sequence[int]], Op]
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from bench.results import Results
+from amgn_kernels.bench.results import Results
 
 _PARAGRAPHS = 10_000
 

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from amgn_kernels import parity
 from amgn_kernels.backends import cpp
+from amgn_kernels.bench.results import Results
+from amgn_kernels.bench.timing import DEVICE, Run, free_bytes, graphed, interleave, peak_megabytes
 from bench.baselines import BASELINES, bytes_needed
 from bench.hop import Hop, Point, fused, fused_backends
-from bench.results import Results
-from bench.timing import DEVICE, Run, free_bytes, graphed, interleave, peak_megabytes
 
 ON_GPU = DEVICE.type == "cuda"
 PAPER = Point()

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from amgn_kernels import fuse, unpack_edges
+from amgn_kernels.bench.results import Results
+from amgn_kernels.bench.timing import DEVICE, Timing, interleave, peak_megabytes
 from bench.pair_layers import GATSelfAttention, factorised
-from bench.results import Results
-from bench.timing import DEVICE, Timing, interleave, peak_megabytes
 
 _FEATURES, _HEADS, _RELATIONS = 128, 4, 6
 _TOLERANCE = 1e-3  # A LeakyReLU that rounding flips moves a gradient by more than float32's precision.

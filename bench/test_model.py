@@ -15,13 +15,13 @@ from amgn.data.batch import Batch, collate
 from amgn.readers.amgn.config import AMGNConfig
 from amgn.readers.amgn.model import AMGNReader
 from amgn_kernels import GroupUpdate
+from amgn_kernels.bench.results import Results
+from amgn_kernels.bench.timing import DEVICE, Run, interleave, peak_megabytes
 from amgn_train.engine import DTYPES
 from amgn_train.loop import Stage, Trainer
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import Recipe, load_recipe
 from bench import synthetic
-from bench.results import Results
-from bench.timing import DEVICE, Run, interleave, peak_megabytes
 
 _TOKENS = 384  # HotpotQA's three paragraphs average a little under this.
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pytest
 
-from bench.results import Results
+from amgn_kernels.bench.results import Results
 
 
 def _repeat(source: str, copies: int, target: Path) -> None:

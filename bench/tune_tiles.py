@@ -21,10 +21,11 @@ from triton.runtime.errors import OutOfResources
 
 from amgn_kernels import parity
 from amgn_kernels.backends.triton.tiles import TILES, Case, Tile
+from amgn_kernels.bench.results import write_rows
+from amgn_kernels.bench.timing import DEVICE, Run, graphed, interleave
+from bench.folders import default_folder
 from bench.graphs import generate
 from bench.hop import Hop, Point, fused
-from bench.results import default_folder, write_rows
-from bench.timing import DEVICE, Run, graphed, interleave
 
 KERNELS = [name for name in TILES if name.startswith("update")]
 POINTS = {

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from amgn_kernels.edges import MAX_RELATIONS
-from amgn_kernels.functional import Normalize, attention_weights, group_update, relation_attention
+from amgn_kernels.ops.hop_update import group_update
+from amgn_kernels.ops.relation_attention import Normalize, attention_weights, relation_attention
 from amgn_kernels.reference import node_scores
 
 

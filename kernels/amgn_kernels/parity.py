@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from amgn_kernels import reference
-from amgn_kernels.functional import group_update, relation_attention
+from amgn_kernels.ops.hop_update import group_update
+from amgn_kernels.ops.relation_attention import relation_attention
 from amgn_kernels.options import Options
 
 Op = Callable[..., Tensor]

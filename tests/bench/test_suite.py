@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from amgn_kernels import parity, unpack_edges
+from amgn_kernels.bench.timing import interleave
 from bench import graphs, report
 from bench.baselines import BASELINES
 from bench.hop import Hop, Point
-from bench.timing import interleave
 
 
 def statistics(edges):
@@ -47,7 +47,7 @@ def test_the_baselines_compute_the_op(name, density):
 
 
 def test_contenders_take_turns(monkeypatch):
-    monkeypatch.setattr("bench.timing._SAMPLE_SECONDS", 0)
+    monkeypatch.setattr("amgn_kernels.bench.timing._SAMPLE_SECONDS", 0)
     order = []
     assert list(interleave({name: lambda name=name: order.append(name) for name in "ab"}, budget=0)) == [
         "a",

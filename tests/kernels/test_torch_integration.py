@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from amgn_kernels import GroupUpdate, RelationAttention, group_update, ops, parity
+from amgn_kernels import GroupUpdate, RelationAttention, group_update, parity
+from amgn_kernels.ops.hop_update import update_op
+from amgn_kernels.ops.relation_attention import attention_op
 from amgn_kernels.options import Options
 from tests.kernels.cases import attention_inputs, random_edges, update_inputs
 
@@ -37,13 +39,11 @@ def test_opcheck(target):
     *inputs, on_device = attention_inputs(edges, 2, 2, 7, True, device=target.device)
     leaves = [tensor.clone().requires_grad_() for tensor in inputs]
     seed, options = torch.tensor(5, device=target.device), Options((0, 1), 0.2, True, 0.25)
-    reports = [torch.library.opcheck(ops.attention_op, (*leaves, on_device, seed, *options, target.name))]
+    reports = [torch.library.opcheck(attention_op, (*leaves, on_device, seed, *options, target.name))]
     if target.name != "cuda":  # There, group_update is made of the operator above.
         nodes, _, score, proj = update_inputs(edges, 7, 2, device=target.device)
         leaves = nodes.requires_grad_(), on_device, score.requires_grad_(), proj.requires_grad_()
-        reports.append(
-            torch.library.opcheck(ops.update_op, (*leaves, True, *Options((0, 1), 0.2), target.name))
-        )
+        reports.append(torch.library.opcheck(update_op, (*leaves, True, *Options((0, 1), 0.2), target.name)))
     assert {outcome for report in reports for outcome in report.values()} == {"SUCCESS"}
 
 

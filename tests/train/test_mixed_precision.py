@@ -7,11 +7,11 @@ import torch
 from amgn.data.batch import collate
 from amgn.readers.amgn.model import AMGNReader
 from amgn_kernels import GroupUpdate
+from amgn_kernels.bench.timing import DEVICE
 from amgn_train.loop import Stage, Trainer
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import load_recipe
 from bench import synthetic
-from bench.timing import DEVICE
 
 
 def losses(precision, backend):

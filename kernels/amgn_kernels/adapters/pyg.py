@@ -10,7 +10,7 @@ from torch import Tensor
 from amgn_kernels.adapters.blocks import Blocks, NotCovered, split_into_blocks
 from amgn_kernels.backends import backend_for
 from amgn_kernels.edges import MAX_RELATIONS
-from amgn_kernels.functional import relation_attention
+from amgn_kernels.ops.relation_attention import relation_attention
 
 log = logging.getLogger("amgn_kernels")
 

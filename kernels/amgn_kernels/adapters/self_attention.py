@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from amgn_kernels.backends import MAX_NODES
 from amgn_kernels.edges import MAX_RELATIONS, pack_edge_types
-from amgn_kernels.functional import relation_attention
+from amgn_kernels.ops.relation_attention import relation_attention
 
 log = logging.getLogger("amgn_kernels")
 

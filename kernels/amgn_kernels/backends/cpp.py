@@ -51,7 +51,8 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
-def _call(function: str, arguments: ctypes.Structure, device: torch.device) -> None:
+def call(function: str, arguments: ctypes.Structure, device: torch.device) -> None:
+    """Run an exported `int function(const Arguments*, int threads)`."""
     if getattr(_library(instruction_set()), function)(ctypes.byref(arguments), torch.get_num_threads()):
         raise MemoryError(f"{function} could not allocate its scratch memory")
 
@@ -60,7 +61,7 @@ def _update(function: str, inputs: tuple[Tensor, ...], options: Options, *buffer
     nodes, edges, score, proj = (tensor.contiguous() for tensor in inputs)
     tensors = (nodes, score.float(), proj.float(), *buffers)
     pointers = (tensor.data_ptr() if tensor.numel() else None for tensor in tensors)
-    _call(function, abi.Update(abi.problem(edges, nodes, options), *pointers), nodes.device)
+    call(function, abi.Update(abi.problem(edges, nodes, options), *pointers), nodes.device)
 
 
 def update_forward(
@@ -81,5 +82,5 @@ def update_backward(
     return grad_nodes, grad_score.to(score.dtype), grad_proj.to(proj.dtype)
 
 
-_attention = abi.NativeAttention(_call, statistics=False)
+_attention = abi.NativeAttention(call, statistics=False)
 attention_forward, attention_backward = _attention.forward, _attention.backward

@@ -1,6 +1,7 @@
 """Result rows: one CSV file for each suite, in one folder for each machine."""
 
 import csv
+import io
 import platform
 import re
 from collections import defaultdict
@@ -9,11 +10,9 @@ from typing import Any
 
 import torch
 
-from amgn.atomic import atomic_path
+from amgn_kernels.bench.timing import DEVICE
 from amgn_kernels.doctor import versions
-from bench.timing import DEVICE
-
-RESULTS = Path(__file__).parent / "results"
+from amgn_kernels.files import write_text
 
 
 def hardware() -> str:
@@ -25,18 +24,20 @@ def hardware() -> str:
     return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
 
-def default_folder() -> Path:
-    return RESULTS / re.sub(r"[^a-z0-9]+", "-", hardware().lower()).strip("-")
+def machine_name() -> str:
+    """The hardware, as a folder's name."""
+    return re.sub(r"[^a-z0-9]+", "-", hardware().lower()).strip("-")
 
 
 def write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
     stamp = {"hardware": hardware(), "versions": " ".join(f"{k}={v}" for k, v in versions().items())}
     fields = [*dict.fromkeys(key for row in rows for key in row), *stamp]
-    with atomic_path(path) as partial, partial.open("w", newline="") as file:
-        writer = csv.DictWriter(file, fields, lineterminator="\n")
-        writer.writeheader()
-        for row in rows:
-            writer.writerow({k: f"{v:.4g}" if isinstance(v, float) else v for k, v in row.items()} | stamp)
+    table = io.StringIO()
+    writer = csv.DictWriter(table, fields, lineterminator="\n")
+    writer.writeheader()
+    for row in rows:
+        writer.writerow({k: f"{v:.4g}" if isinstance(v, float) else v for k, v in row.items()} | stamp)
+    write_text(path, table.getvalue())
 
 
 class Results:

@@ -1,0 +1,1 @@
+"""The micro-benchmarks, which `python -m amgn_kernels bench` and the cases in bench/ both run."""

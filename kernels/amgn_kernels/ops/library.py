@@ -1,0 +1,39 @@
+"""Registering kernels as torch operators.
+
+Tracing goes through `torch.ops.amgn`. Plain eager calls may go straight to the backend, because the
+dispatcher costs more than a GPU kernel takes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Register `torch.ops.amgn.NAME` and return it. `fake` gives results of the right shapes for tracing."""
+    torch.library.define(f"amgn::{name}", schema)
+    torch.library.impl(f"amgn::{name}", "CompositeExplicitAutograd", run)
+    torch.library.register_fake(f"amgn::{name}", fake)
+    return getattr(torch.ops.amgn, name).default
+
+
+def first_order_only() -> None:
+    """Call at the start of a backward pass that cannot itself be differentiated."""
+    # once_differentiable would let a second derivative be silently zero when the first starts from a sum.
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "the fused ops have no second derivative; pass backend='reference' for create_graph"
+        )
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a compiler, a tracer or a transform needs to see the operator."""
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) not in (Tensor, torch.nn.Parameter)
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state() is not None
+    )

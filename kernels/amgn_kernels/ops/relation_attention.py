@@ -1,0 +1,152 @@
+"""Multi-head attention over a relation bitmask."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from amgn_kernels import reference
+from amgn_kernels.backends import load
+from amgn_kernels.buffers import new_attention_grads, new_attention_output
+from amgn_kernels.edges import MAX_RELATIONS
+from amgn_kernels.ops.arguments import (
+    cast,
+    check_edges,
+    check_relations,
+    check_shape,
+    choose_backend,
+    common_device,
+    compute_dtype,
+    no_autocast,
+)
+from amgn_kernels.ops.library import define, first_order_only
+from amgn_kernels.options import Options
+
+Normalize = Literal["receiver", "sender"]
+
+_OPTIONS = "int[] relations, float slope, bool by_sender, float dropout, str backend"
+_ATTENTION = "Tensor receiver_score, Tensor sender_score, Tensor values, Tensor edges, Tensor? seed"
+
+
+def relation_attention(
+    receiver_score: Tensor,
+    sender_score: Tensor,
+    values: Tensor,
+    edges: Tensor,
+    *,
+    normalize: Normalize = "receiver",
+    negative_slope: float = 0.2,
+    dropout: float = 0.0,
+    backend: str = "auto",
+) -> Tensor:
+    """Multi-head graph attention: out[i] is the sum of alpha[r, i, j] * values[j] over the links (r, j) of i.
+
+    alpha is the softmax of LeakyReLU(receiver_score[r, i] + sender_score[r, j]) over the links of each
+    receiver, or of each sender. A node that hears nobody gets zeros. `dropout` applies to alpha whenever
+    it is not zero, and follows torch's seed.
+
+    Shapes (B graphs, H heads, R relations, N nodes, D features):
+        receiver_score, sender_score: (B, H, R, N); relation r is bit r
+        values: (B, H, N, D), or (B, H, R, N, D) for values that differ by relation
+        edges: (B, N, N) uint8
+        result: (B, H, N, D), in the dtype of `values` or of autocast
+    """
+    options = _attention_options(receiver_score, sender_score, edges, normalize, negative_slope, dropout)
+    graphs, heads, relations, count = receiver_score.shape
+    leading = (graphs, heads, relations, count) if values.ndim == 5 else (graphs, heads, count)
+    check_shape("values", values, (*leading, *(values.shape[-1:] or [1])))
+    device = common_device(values, receiver_score, sender_score, edges)
+    values = cast(values, compute_dtype("values", values))
+    wide = torch.promote_types(values.dtype, torch.float32)
+    seed = torch.randint(2**31, (), device=device) if dropout else None
+    tensors = cast(receiver_score, wide), cast(sender_score, wide), values, edges, seed
+
+    backend = choose_backend(backend, device, values.dtype, count)
+    if backend == "reference" or not values.numel():
+        with no_autocast(device):
+            return reference.relation_attention(*tensors, options)
+    return attention_op(*tensors, *options, backend)
+
+
+def attention_weights(
+    receiver_score: Tensor,
+    sender_score: Tensor,
+    edges: Tensor,
+    *,
+    normalize: Normalize = "receiver",
+    negative_slope: float = 0.2,
+    relations: Sequence[int] | None = None,
+) -> Tensor:
+    """The alpha of `relation_attention`, for explanations. The fused ops never store it.
+
+    Shapes:
+        receiver_score, sender_score: (B, H, R, N)
+        edges: (B, N, N) uint8
+        relations: the R bit numbers, 0..R-1 by default
+        result: (B, H, R, N, N), receiver then sender, in at least float32
+    """
+    options = _attention_options(receiver_score, sender_score, edges, normalize, negative_slope, 0.0)
+    if relations is not None:
+        check_relations(tuple(relations))
+        if len(relations) != len(options.relations):
+            raise ValueError(
+                f"the scores have {len(options.relations)} relations, but got {tuple(relations)}"
+            )
+        options = options._replace(relations=tuple(relations))
+    wide = torch.promote_types(receiver_score.dtype, torch.float32)
+    return reference.attention_weights(receiver_score.to(wide), sender_score.to(wide), edges, options)
+
+
+def _attention_options(
+    receiver_score: Tensor, sender_score: Tensor, edges: Tensor, normalize: str, slope: float, dropout: float
+) -> Options:
+    if receiver_score.ndim != 4 or not 1 <= receiver_score.shape[2] <= MAX_RELATIONS:
+        raise ValueError(
+            f"receiver_score must have shape (B, H, R, N) with R in 1..{MAX_RELATIONS}, "
+            f"got {tuple(receiver_score.shape)}"
+        )
+    check_shape("sender_score", sender_score, tuple(receiver_score.shape))
+    check_edges(edges, receiver_score.shape[0], receiver_score.shape[3])
+    if normalize not in ("receiver", "sender"):
+        raise ValueError(f"normalize must be 'receiver' or 'sender', got {normalize!r}")
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"dropout must lie in 0..1, got {dropout}")
+    return Options(tuple(range(receiver_score.shape[2])), float(slope), normalize == "sender", float(dropout))
+
+
+def _define(name: str, method: str, arguments: str, results: str, fake: Any) -> Any:
+    def run(*args: Any) -> Any:
+        *tensors, relations, slope, by_sender, dropout, backend = args
+        return getattr(load(backend), method)(*tensors, Options(tuple(relations), slope, by_sender, dropout))
+
+    return define(name, f"({arguments}, {_OPTIONS}) -> {results}", run, fake)
+
+
+attention_op = _define(
+    "relation_attention",
+    "attention_forward",
+    _ATTENTION,
+    "Tensor",
+    lambda receiver, sender, values, *_: new_attention_output(values),
+)
+attention_backward_op = _define(
+    "relation_attention_backward",
+    "attention_backward",
+    f"Tensor grad, {_ATTENTION}",
+    "(Tensor, Tensor, Tensor)",
+    lambda grad, receiver, sender, values, *_: new_attention_grads(receiver, values),
+)
+
+
+def _save_attention(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*inputs[:5])
+    ctx.options = inputs[5:]
+
+
+def _attention_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    first_order_only()
+    return *attention_backward_op(grad, *ctx.saved_tensors, *ctx.options), *[None] * 7
+
+
+torch.library.register_autograd(attention_op, _attention_gradients, setup_context=_save_attention)
