@@ -3,13 +3,14 @@
 import io
 import json
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from amgn.errors import UserError, exit_on_user_error, printable
+from amgn.atomic import refuse_to_replace, write_text
+from amgn.command import Command
+from amgn.errors import UserError, printable
 
 if TYPE_CHECKING:
     from amgn.data.example import Example
@@ -24,7 +25,9 @@ app = typer.Typer(
 
 Data = Annotated[
     str,
-    typer.Argument(help="JSON, JSON Lines, Parquet or Arrow, or a hub data set as OWNER/NAME:CONFIG:SPLIT."),
+    typer.Argument(
+        help="JSON, JSON Lines, CSV, Parquet or Arrow, or a hub data set as OWNER/NAME:CONFIG:SPLIT."
+    ),
 ]
 Model = Annotated[
     str | None,
@@ -36,22 +39,13 @@ Precision = Annotated[str, typer.Option(help="The encoders' arithmetic: auto, fp
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def _refuse_to_replace(out: Path, kind: str, is_ours: Callable[[Path], bool]) -> None:
-    """Anything but an earlier output: swapped arguments must not cost the user their data."""
-    if out.exists() and not out.is_file():
-        raise UserError(f"the output must be a regular file, and {out} is not")
-    if out.exists() and out.stat().st_size and not is_ours(out):
-        raise UserError(f"{out} exists and is not {kind}. Choose another name.")
-
-
 def _refuse_to_replace_page(out: Path) -> None:
     from amgn.explain.page import is_page
 
-    _refuse_to_replace(out, "a page that amgn wrote", is_page)
+    refuse_to_replace(out, "a page that amgn wrote", is_page)
 
 
 def _explain(example: "Example", model: str | None, precision: str, page: Path | None) -> "Explanation":
-    from amgn.atomic import write_text
     from amgn.explain.page import render
     from amgn.pipeline import Pipeline
 
@@ -67,7 +61,7 @@ def _escape_what_the_terminal_cannot_show() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-@app.command()
+@app.command(cls=Command)
 def ask(
     question: Annotated[str, typer.Argument(help="In quotes.")],
     documents: Annotated[list[Path], typer.Argument(help="Text and Markdown files, or folders of them.")],
@@ -82,20 +76,19 @@ def ask(
     from amgn.documents import Collection
     from amgn.explain import terminal
 
-    with exit_on_user_error():
-        parse_question(question)
-        if html:
-            _refuse_to_replace_page(html)
-        collection = Collection.read(documents)
-        if collection.skipped:
-            print(f"files passed over, not being .txt or .md: {collection.skipped:,}", file=sys.stderr)
-        prediction = _explain(collection.example(question), model, precision, html).prediction
+    parse_question(question)
+    if html:
+        _refuse_to_replace_page(html)
+    collection = Collection.read(documents)
+    if collection.skipped:
+        print(f"files passed over, not being .txt or .md: {collection.skipped:,}", file=sys.stderr)
+    prediction = _explain(collection.example(question), model, precision, html).prediction
     if any(prediction.dropped):
         print(report_dropped([prediction.dropped]), file=sys.stderr)
     print(terminal.as_json(question, prediction) if as_json else terminal.as_text(prediction))
 
 
-@app.command()
+@app.command(cls=Command)
 def explain(
     file: Data,
     id: Annotated[str, typer.Option(help="The question's id, or its position from 0 if it has none.")],
@@ -108,18 +101,17 @@ def explain(
     from amgn.data.records import parse_unlabelled
     from amgn.explain import terminal
 
-    with exit_on_user_error():
-        _refuse_to_replace_page(out)
-        found = list(
-            filter(None, read(file, lambda at, record: parse_unlabelled(at, record) if at == id else None))
-        )
-        if not found:
-            raise UserError(f"{file} has no question with the id {id!r:.80}")
-        prediction = _explain(found[0], model, precision, out).prediction
+    _refuse_to_replace_page(out)
+    found = list(
+        filter(None, read(file, lambda at, record: parse_unlabelled(at, record) if at == id else None))
+    )
+    if not found:
+        raise UserError(f"{file} has no question with the id {id!r:.80}")
+    prediction = _explain(found[0], model, precision, out).prediction
     print(terminal.as_text(prediction))
 
 
-@app.command()
+@app.command(cls=Command)
 def predict(
     file: Data,
     out: Annotated[Path, typer.Option(help="Where to write the predictions.", dir_okay=False)],
@@ -129,17 +121,14 @@ def predict(
     precision: Precision = "auto",
 ) -> None:
     """Write answers and supporting facts in the data set's official format. A stopped run resumes."""
-    from amgn.data.submission import is_submission
     from amgn.memory import keep_freed_memory
     from amgn.predict_file import predict_file
 
-    with exit_on_user_error():
-        _refuse_to_replace(out, "a prediction file", is_submission)
-        keep_freed_memory()
-        predict_file(file, out, model, precision=precision, limit=limit, batch_size=batch_size)
+    keep_freed_memory()
+    predict_file(file, out, model, precision=precision, limit=limit, batch_size=batch_size)
 
 
-@app.command()
+@app.command(cls=Command)
 def evaluate(
     predictions: Annotated[Path, typer.Argument(help="A prediction file in the official format.")],
     gold: Data,
@@ -155,16 +144,21 @@ def evaluate(
     from amgn.data.gold import read_labels, shared_convention
     from amgn.data.submission import Submission
 
-    with exit_on_user_error():
-        submission, labels = Submission.load(predictions), read_labels(gold, aliases)
-        if labels.keys().isdisjoint([*submission.answer, *submission.sp]):
-            raise UserError(f"no id in {predictions} is a question of {gold}")
-        convention = shared_convention((label.convention for label in labels.values()), gold)
-        if (convention == "musique") != (submission.convention == "musique"):
-            raise UserError(f"only one of {predictions} and {gold} is in MuSiQue's format")
-    if missing := sum(id not in submission.answer or id not in submission.sp for id in labels):
+    submission, labels = Submission.load(predictions), read_labels(gold, aliases)
+    if labels.keys().isdisjoint([*submission.answer, *submission.sp]):
+        raise UserError(f"no id in {predictions} is a question of {gold}")
+    convention = shared_convention((label.convention for label in labels.values()), gold)
+    supported = {id for id, label in labels.items() if label.facts}
+    if supported and submission.sp and (convention == "musique") != (submission.convention == "musique"):
+        raise UserError(f"only one of {predictions} and {gold} is in MuSiQue's format")
+    if missing := len((labels.keys() - submission.answer.keys()) | (supported - submission.sp.keys())):
         print(f"{missing:,} of {len(labels):,} questions lack a prediction and score zero", file=sys.stderr)
-    if convention != "hotpotqa":
+    if bare := len(labels) - len(supported):
+        print(
+            f"{bare:,} of {len(labels):,} questions have no supporting facts, and count for the answer alone",
+            file=sys.stderr,
+        )
+    if supported and convention != "hotpotqa":
         print(
             "joint is answer times support, as in HotpotQA, and not an official figure here", file=sys.stderr
         )
@@ -175,12 +169,14 @@ def evaluate(
     table = Table("Questions", "Task", "EM", "F1", "Precision", "Recall")
     for name, scores in [("all", overall), *by_type.items()]:
         for task, prefix in metrics.PREFIXES.items():
-            figures = (f"{100 * scores[prefix + key]:.2f}" for key in metrics.Score._fields)
-            table.add_row(Text(printable(name)), task, *figures, end_section=task == "joint")
+            if f"{prefix}em" in scores:
+                figures = (f"{100 * scores[prefix + key]:.2f}" for key in metrics.Score._fields)
+                table.add_row(Text(printable(name)), task, *figures)
+        table.add_section()
     Console().print(table)
 
 
-@app.command()
+@app.command(cls=Command)
 def doctor() -> None:
     """Say which kernel backends run here and why not, checking each against the reference."""
     from amgn_kernels.doctor import examine, versions

@@ -12,6 +12,7 @@ from amgn.data.submission import Submission
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
 _ALL_OR_NOTHING = (["yes"], ["no"], ["noanswer"])
+_SQUAD_RULES = ("squad", "musique", "longbench")  # Yes and no are words like any other.
 
 
 class Score(NamedTuple):
@@ -37,7 +38,7 @@ def _words(answer: str) -> list[str]:
 def answer_score(predicted: str, gold: str, convention: Convention = "hotpotqa") -> Score:
     ours, theirs = _words(predicted), _words(gold)
     common = (Counter(ours) & Counter(theirs)).total()
-    if convention == "musique":  # SQuAD's rules: yes and no are words like any other.
+    if convention in _SQUAD_RULES:
         if not ours and not theirs:
             return _score(1, 1, 1)
     elif ours != theirs and (ours in _ALL_OR_NOTHING or theirs in _ALL_OR_NOTHING):
@@ -56,11 +57,18 @@ def _comparable(facts: Iterable[Fact], convention: Convention) -> set[Fact]:
 
 
 def score_question(labels: Labels, answer: str | None, facts: Iterable[Fact] | None) -> dict[str, float]:
-    """Each figure of the answer is its best over the aliases. What is not predicted scores zero."""
+    """Each figure of the answer is its best over the aliases. What is not predicted scores zero.
+
+    A question with no supporting facts gets the answer's four figures alone.
+    """
     convention, said, cited = labels.convention, Score(), Score()
     if answer is not None:
-        scores = (answer_score(answer, gold, convention) for gold in (labels.answer, *labels.aliases))
-        said = Score(*map(max, zip(*scores, strict=True)))
+        accepted = [labels.answer, *labels.aliases]
+        if convention == "squad":  # A right answer of "." must not make an empty one right.
+            accepted = list(filter(_words, accepted)) or [""]
+        said = Score(*map(max, zip(*(answer_score(answer, g, convention) for g in accepted), strict=True)))
+    if not labels.facts:
+        return said._asdict()
     if facts is not None:
         cited = support_score(_comparable(facts, convention), _comparable(labels.facts, convention))
     joint = _score(said.em * cited.em, said.prec * cited.prec, said.recall * cited.recall)
@@ -68,14 +76,18 @@ def score_question(labels: Labels, answer: str | None, facts: Iterable[Fact] | N
 
 
 def evaluate(submission: Submission, gold: Mapping[str, Labels]) -> dict[str, float]:
-    """Means over `gold`, as fractions."""
+    """Means over `gold`, as fractions. Support and joint are over the questions that have facts, if any."""
     rows = [
         score_question(labels, submission.answer.get(id), submission.sp.get(id))
         for id, labels in gold.items()
     ]
-    return {key: sum(row[key] for row in rows) / len(rows) for key in KEYS}
+    columns = {key: [row[key] for row in rows if key in row] for key in KEYS}
+    return {key: sum(column) / len(column) for key, column in columns.items() if column}
 
 
 def evaluate_by_type(submission: Submission, gold: Mapping[str, Labels]) -> dict[str, dict[str, float]]:
-    types = sorted({labels.type for labels in gold.values() if labels.type})
-    return {kind: evaluate(submission, {i: g for i, g in gold.items() if g.type == kind}) for kind in types}
+    groups: dict[str, dict[str, Labels]] = {}
+    for id, labels in gold.items():
+        if labels.type:
+            groups.setdefault(labels.type, {})[id] = labels
+    return {kind: evaluate(submission, groups[kind]) for kind in sorted(groups)}

@@ -1,55 +1,99 @@
 """Predicting a whole data file, in a way that can be stopped and taken up again."""
 
+import os
 import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from amgn.atomic import write_text
+from amgn.atomic import refuse_to_replace, write_text
 from amgn.data.dropped import report_dropped
+from amgn.data.example import Convention, Example
 from amgn.data.files import read
 from amgn.data.gold import shared_convention
 from amgn.data.records import parse_unlabelled
-from amgn.data.submission import Submission
+from amgn.data.submission import Submission, is_submission
 from amgn.errors import UserError
-from amgn.journal import Entry, journal_for
+from amgn.journal import Entry, Job, Journal, digest_question, hold_journal, journal_path
 from amgn.locate import digest_model, locate
 from amgn.progress import progress
+
+if TYPE_CHECKING:
+    from amgn.pipeline import Pipeline
+
+_KEPT_CHARS = 50_000_000  # HotpotQA's dev set fits. A larger file is read again, so that memory stays flat.
+
+
+@dataclass(frozen=True)
+class _Checked:
+    digests: dict[str, str]  # Of each question, by id.
+    convention: Convention
+    examples: Iterable[Example]
+
+
+def _check(source: str, limit: int | None) -> _Checked:
+    """A first pass finds a bad record now, and not after an hour's work."""
+    examples = partial(read, source, parse_unlabelled, limit=limit)
+    digests, conventions, kept, size = {}, set(), [], 0
+    for example in examples():
+        digests[example.id] = digest_question(example)
+        conventions.add(example.convention)
+        size += sum(len(sentence) for paragraph in example.paragraphs for sentence in paragraph.sentences)
+        if size <= _KEPT_CHARS:
+            kept.append(example)
+    whole = len(kept) == len(digests)
+    return _Checked(digests, shared_convention(conventions, source), kept if whole else examples())
 
 
 def predict_file(
     source: str, out: Path, model: str | None, *, precision: str, limit: int | None, batch_size: int
 ) -> None:
-    # A first pass finds a bad record now, and not after an hour's work.
-    convention = shared_convention(
-        (e.convention for e in read(source, parse_unlabelled, limit=limit)), source
+    """Write the predictions for `source` to `out`, reusing those that a stopped run finished."""
+    checked = _check(source, limit)
+    refuse = partial(
+        refuse_to_replace, out, "a prediction file", partial(is_submission, ids=checked.digests.keys())
     )
-    from amgn.pipeline import Pipeline, windows
+    refuse()
+    with hold_journal(out) as database:
+        from amgn.pipeline import Pipeline
 
-    folder = locate(model)
-    pipeline = Pipeline.from_pretrained(folder, precision=precision)
-    with journal_for(out, f"{version('amgn')} {digest_model(folder)} {pipeline.precisions}") as journal:
-        keys = {e.id: journal.key(e) for e in read(source, parse_unlabelled, limit=limit)}
-        entries = {id: entry for id, key in keys.items() if (entry := journal.get(key))}
-        if entries:
-            print(f"resuming: {len(entries):,} of {len(keys):,} questions are finished", file=sys.stderr)
-        waiting = (e for e in read(source, parse_unlabelled, limit=limit) if e.id not in entries)
-        with progress("predicting", len(keys), done=len(entries)) as bar:
-            try:
-                for window in windows(waiting, batch_size):
-                    for example, found in zip(window, pipeline.predict(window, batch_size), strict=True):
-                        entries[found.id] = Entry(found.answer, found.supporting_facts, found.dropped)
-                        journal.add(journal.key(example), entries[found.id])
-                    journal.commit()
-                    bar.update(len(window))
-            except KeyboardInterrupt:
-                print(
-                    f"\nstopped after {bar.n:,} questions. The same command goes on from there.",
-                    file=sys.stderr,
-                )
-                raise
-        if keys.keys() != entries.keys():
+        folder = locate(model)
+        pipeline = Pipeline.from_pretrained(folder, precision=precision)
+        maker = f"{version('amgn')} {digest_model(folder)} {pipeline.precisions}"
+        journal = Journal(database, Job(maker, os.path.realpath(source), limit))
+        entries = _predict(pipeline, checked, journal, batch_size)
+        if entries.keys() != checked.digests.keys():
             raise UserError(f"{source} changed while it was being read. Run the same command again.")
-        answers = {id: entries[id].answer for id in keys}
-        facts = {id: entries[id].supporting_facts for id in keys}
-        write_text(out, Submission(answers, facts, convention).to_json())
+        answers = {id: entries[id].answer for id in checked.digests}
+        facts = {id: entries[id].supporting_facts for id in checked.digests}
+        refuse()  # Something else may have been saved there meanwhile.
+        write_text(out, Submission(answers, facts, checked.convention).to_json())
+        if others := journal.finish(checked.digests.values()):
+            print(f"{journal_path(out)} still keeps {others:,} answers of a stopped run", file=sys.stderr)
     print(report_dropped(entry.dropped for entry in entries.values()), file=sys.stderr)
+
+
+def _predict(pipeline: "Pipeline", checked: _Checked, journal: Journal, batch_size: int) -> dict[str, Entry]:
+    from amgn.pipeline import windows
+
+    total = len(checked.digests)
+    entries = {id: entry for id, digest in checked.digests.items() if (entry := journal.get(digest))}
+    if entries:
+        print(f"resuming: {len(entries):,} of {total:,} questions are finished", file=sys.stderr)
+    with progress("predicting", total, done=len(entries)) as bar:
+        try:
+            for window in windows((e for e in checked.examples if e.id not in entries), batch_size):
+                for example, found in zip(window, pipeline.predict(window, batch_size), strict=True):
+                    entries[found.id] = Entry(found.answer, found.supporting_facts, found.dropped)
+                    journal.add(digest_question(example), entries[found.id])
+                journal.commit()
+                bar.update(len(window))
+        except KeyboardInterrupt:
+            print(
+                f"\nstopped after {bar.n:,} questions. The same command goes on from there.", file=sys.stderr
+            )
+            raise
+    return entries

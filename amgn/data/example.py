@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 # Whose rules a question is answered and scored by.
-Convention = Literal["hotpotqa", "2wiki", "musique"]
+Convention = Literal["hotpotqa", "2wiki", "musique", "squad", "longbench"]
 # A title as the file spells it and a sentence's index; in MuSiQue, a paragraph's number.
 Fact = tuple[str, int] | int
 

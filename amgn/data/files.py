@@ -1,22 +1,43 @@
-"""Streaming records from JSON, JSON Lines, Parquet, Arrow or the Hugging Face hub."""
+"""Streaming records from JSON, JSON Lines, CSV, Parquet, Arrow or the Hugging Face hub."""
 
-import codecs
+import bz2
+import gzip
+import io
 import json
+import lzma
 import re
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
-import ijson
-
-from amgn.data.records import record_id
-from amgn.errors import UserError
+from amgn.charset import encoding_of
+from amgn.data.bundles import unbundle
+from amgn.data.csv_rows import csv_records
+from amgn.data.fields import record_id
+from amgn.errors import UserError, regular_file
+from amgn.json_text import CutOffError, JsonStream
 
 T = TypeVar("T")
 
-_ARROW_FILE, _ARROW_STREAM = b"ARROW1", b"\xff\xff\xff\xff"
+# What is held at once may be this large, or this many times the file. Real data packs about four to one.
+MAX_UNPACKED = 100_000_000
+MAX_PACKING_RATIO = 20
+
+_HEAD = 4096  # Bytes from which the format is told.
+_ROWS_AT_ONCE = 256
+_UNPACKERS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+_UNREADABLE = {
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull` to fetch it.",
+    b"PK\x03\x04": "a compressed archive or a workbook. Unpack it, or save it as CSV.",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it first.",
+}
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<config>[\w.-]+))?:(?P<split>\w+)")
 
 
@@ -53,67 +74,92 @@ def _records(source: str) -> Iterator[Any]:
             f"{source}: no such file. Name a hub data set as OWNER/NAME[:CONFIG]:SPLIT, "
             "for example hotpotqa/hotpot_qa:distractor:train."
         )
-    if path.is_dir():
-        return _saved_records(path)
-    if not path.is_file():
-        raise UserError(f"{source} is not a regular file")
-    with path.open("rb") as file:
-        head = file.read(4096)
-    if head.startswith(b"version https://git-lfs"):
-        raise UserError(f"{source} is a Git LFS pointer, not the data. Run `git lfs pull` to fetch it.")
-    if head.startswith((b"\x1f\x8b", b"PK\x03\x04")):
-        raise UserError(f"{source} is compressed. Unpack it first.")
-    if head.startswith((_ARROW_FILE, _ARROW_STREAM)):
-        return _arrow_records(path, head)
-    return _parquet_records(path) if head.startswith(b"PAR1") else _json_records(path, head)
+    return _saved_records(path) if path.is_dir() else file_values(path, unbundle)
 
 
-def _json_records(path: Path, head: bytes) -> Iterator[Any]:
-    encoding = json.detect_encoding(head)
-    text = head.decode(encoding, errors="ignore").lstrip()
-    if not text and len(head) < 4096:
-        return
+def file_values(path: Path, split: Callable[[Iterator[Any]], Iterator[Any]] = iter) -> Iterator[Any]:
+    """What `split` makes of a file's values or rows. The file's content tells its format, never its name."""
+    with regular_file(path).open("rb") as file:
+        magic = file.read(8)
+    opener = next((opener for start, opener in _UNPACKERS.items() if magic.startswith(start)), open)
+    room = max(MAX_UNPACKED, MAX_PACKING_RATIO * path.stat().st_size)
     count = 0
-    with path.open("rb") as file:
-        # Only `read`: ijson would otherwise find the file's own `readinto`, which does not recode.
-        stream = SimpleNamespace(read=codecs.EncodedFile(file, "utf-8", encoding).read)
-        try:
-            for record in ijson.items(stream, "item" if text[:1] == "[" else "", multiple_values=True):
-                yield record
-                count += 1
-        except UnicodeError as error:
-            raise UserError(f"{path} is not valid Unicode text ({error}). Save it as UTF-8.") from None
-        except ijson.JSONError as error:
-            detail = error.args[0]  # Bytes, when the quoted part of the file ends inside a character.
-            cause = (detail.decode(errors="replace") if isinstance(detail, bytes) else detail).splitlines()[0]
-            if "premature EOF" in cause or "Incomplete" in cause:
-                raise UserError(
-                    f"{path} is cut off in record {count + 1}, as by a truncated download. Fetch it again."
-                ) from None
-            raise UserError(f"{path}: record {count + 1} is not valid JSON: {cause}") from None
-
-
-def _parquet_records(path: Path) -> Iterator[Any]:
-    import pyarrow.parquet
-
     try:
-        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256):
-            yield from batch.to_pylist()
-    except pyarrow.ArrowException as error:
-        raise UserError(f"{path} is a damaged or cut-off Parquet file: {error}") from None
+        with opener(path, "rb") as file:
+            for value in split(_values(file, room)):
+                yield value
+                count += 1
+    except (CutOffError, EOFError):
+        raise UserError(
+            f"{path} is cut off in record {count + 1}, as by a truncated download. Fetch it again."
+        ) from None
+    except UserError as error:
+        raise UserError(f"{path}: {f'record {count + 1}: ' if count else ''}{error}") from None
+    except UnicodeError as error:
+        raise UserError(f"{path} is not valid Unicode text ({error}). Save it as UTF-8.") from None
+    except (OSError, zlib.error, lzma.LZMAError) as error:
+        raise UserError(f"{path} is damaged: {error}") from None
 
 
-def _arrow_records(path: Path, head: bytes) -> Iterator[Any]:
+def _values(file: Any, room: int) -> Iterator[Any]:
+    head = file.read(_HEAD)
+    file.seek(0)
+    for start, what in _UNREADABLE.items():
+        if head.startswith(start):
+            raise UserError(f"it is {what}")
+    if head.startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM)):
+        yield from _columnar_records(file, head, room)
+        return
+    encoding: str = json.detect_encoding(head)  # JSON is Unicode by its specification.
+    is_json = head.decode(encoding, errors="ignore").lstrip()[:1] in ("[", "{", "")
+    if not is_json:
+        encoding = encoding_of(file.read(room)) or encoding  # All of it: an ASCII start says nothing.
+        file.seek(0)
+    with io.TextIOWrapper(file, encoding, newline="") as text:
+        yield from JsonStream(text, room) if is_json else csv_records(text, room)
+
+
+def _columnar_records(file: Any, head: bytes, room: int) -> Iterator[Any]:
     import pyarrow
 
+    kind = "Parquet" if head.startswith(_PARQUET) else "Arrow"
+    if isinstance(file, io.BufferedReader):
+        source = file if kind == "Parquet" else pyarrow.memory_map(str(file.name))
+    else:
+        source = pyarrow.BufferReader(file.read(room))
+        _check_room(room + len(file.read(1)), room)
     try:
-        open_table = pyarrow.ipc.open_file if head.startswith(_ARROW_FILE) else pyarrow.ipc.open_stream
-        with pyarrow.memory_map(str(path)) as file:
-            for batch in open_table(file).read_all().to_batches(max_chunksize=256):
-                batch.validate(full=True)  # Arrow itself trusts a file's offsets.
-                yield from batch.to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{path} is a damaged or cut-off Arrow file: {error}") from None
+        for batch in _parquet_batches(source, room) if kind == "Parquet" else _arrow_batches(source, head):
+            batch.validate(full=True)  # Arrow itself trusts a file's offsets.
+            for first in range(0, len(batch), _ROWS_AT_ONCE):
+                yield from batch.slice(first, _ROWS_AT_ONCE).to_pylist()
+    except UserError:
+        raise
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise UserError(f"it is a damaged or cut-off {kind} file: {error}") from None
+
+
+def _check_room(size: int, room: int) -> None:
+    if size > room:
+        raise UserError(f"it unpacks past the limit of {room:,} bytes")
+
+
+def _parquet_batches(source: Any, room: int) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    table = pyarrow.parquet.ParquetFile(source, page_checksum_verification=True)
+    for group in range(table.num_row_groups):
+        _check_room(table.metadata.row_group(group).total_byte_size, room)
+    return table.iter_batches(batch_size=_ROWS_AT_ONCE)
+
+
+def _arrow_batches(source: Any, head: bytes) -> Iterator[Any]:
+    import pyarrow
+
+    if head.startswith(_ARROW_STREAM):
+        return iter(pyarrow.ipc.open_stream(source))
+    table = pyarrow.ipc.open_file(source)
+    return map(table.get_batch, range(table.num_record_batches))
 
 
 def _saved_records(folder: Path) -> Iterator[Any]:
@@ -124,7 +170,7 @@ def _saved_records(folder: Path) -> Iterator[Any]:
 
     try:
         saved = datasets.load_from_disk(str(folder.resolve()))
-    except (OSError, ValueError, KeyError, IndexError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"{folder} is a damaged or incomplete saved data set: {error}") from None
     if isinstance(saved, datasets.DatasetDict):
         if len(saved) != 1:

@@ -18,7 +18,9 @@ def shared_convention(conventions: Iterable[Convention], source: str | Path) -> 
         raise UserError(
             f"{source} mixes MuSiQue's questions with others, which are cited differently. Split it."
         )
-    return "2wiki" if "2wiki" in found else found.pop()
+    if len(found) == 1:
+        return found.pop()
+    return "2wiki" if "2wiki" in found else "hotpotqa"
 
 
 def _aliases(_: str, record: Mapping[str, Any]) -> tuple[str, tuple[str, ...]]:
@@ -33,9 +35,10 @@ def _aliases(_: str, record: Mapping[str, Any]) -> tuple[str, tuple[str, ...]]:
 def read_labels(source: str, aliases: Path | None = None) -> dict[str, Labels]:
     """By id. `aliases` is 2WikiMultihopQA's list of other names for each answer."""
     names = dict(read(aliases, _aliases, unique_ids=False)) if aliases else {}
-
-    def parse(id: str, record: Mapping[str, Any]) -> tuple[str, Labels]:
-        labels = parse_labels(record)
-        return id, replace(labels, aliases=labels.aliases + names.get(str(record.get("answer_id")), ()))
-
-    return dict(read(source, parse))
+    rows = list(read(source, lambda id, record: (id, parse_labels(record), record.get("answer_id"))))
+    if aliases and all(answer_id is None for _, _, answer_id in rows):
+        raise UserError(f'{aliases} cannot be used: no record of {source} has an "answer_id"')
+    return {
+        id: replace(labels, aliases=labels.aliases + names.get(str(answer_id), ()))
+        for id, labels, answer_id in rows
+    }

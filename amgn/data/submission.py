@@ -1,14 +1,15 @@
 """Prediction files, in each data set's official format."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from amgn.data.example import Convention, Fact
-from amgn.data.files import read
-from amgn.data.records import parse_facts, whole
+from amgn.data.fields import parse_facts, whole
+from amgn.data.files import file_values, read
 from amgn.errors import UserError
 
 
@@ -30,6 +31,8 @@ class Submission:
                 for id, answer in self.answer.items()
             )
             return "".join(json.dumps(line) + "\n" for line in lines)
+        if self.convention == "squad":
+            return json.dumps(self.answer) + "\n"
         # 2Wiki's scorer fails without this key, though amgn predicts no triples.
         triples = {"evidence": dict.fromkeys(self.answer, ())} if self.convention == "2wiki" else {}
         return json.dumps({"answer": self.answer, "sp": self.sp, **triples}) + "\n"
@@ -37,14 +40,15 @@ class Submission:
     @staticmethod
     def load(path: Path) -> "Submission":
         try:
-            data = json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
-            if getattr(error, "msg", None) == "Extra data":
-                return _load_lines(path)
-            raise UserError(f"{path} is not a valid JSON prediction file: {error}") from None
-        first = data[0] if isinstance(data, list) and data else data
-        if isinstance(first, dict) and "predicted_answer" in first:
+            data, *more = list(islice(file_values(path), 2)) or [None]
+        except UserError as error:
+            raise UserError(f"cannot read the prediction file: {error}") from None
+        if more or (isinstance(data, dict) and "predicted_answer" in data):
             return _load_lines(path)
+        if isinstance(data, dict) and data and all(isinstance(answer, str) for answer in data.values()):
+            return Submission(data, {}, "squad")
+        if isinstance(data, dict) and data.keys() == {"answer"}:
+            data["sp"] = {}
         if not isinstance(data, dict) or not all(isinstance(data.get(key), dict) for key in ("answer", "sp")):
             raise UserError(f'{path} must be a prediction file: an object whose "answer" and "sp" map ids')
         for id, answer in data["answer"].items():
@@ -68,9 +72,10 @@ def _load_lines(path: Path) -> Submission:
     return Submission({id: answer for id, answer, _ in rows}, {id: sp for id, _, sp in rows}, "musique")
 
 
-def is_submission(path: Path) -> bool:
+def is_submission(path: Path, ids: Collection[str]) -> bool:
+    """Whether a file holds predictions. Any object of texts looks like SQuAD's, so that must share `ids`."""
     try:
-        Submission.load(path)
+        found = Submission.load(path)
     except UserError:
         return False
-    return True
+    return found.convention != "squad" or not found.answer.keys().isdisjoint(ids)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from amgn import Pipeline
+from amgn import Pipeline, journal, predict_file
 from amgn.data.example import is_blank
 from amgn.data.files import read
 from amgn.readers import READERS
@@ -163,6 +163,76 @@ def test_a_stopped_run_keeps_its_work_but_never_stale_answers(predict, model, tm
     other.write_text(other.read_text().replace('"top_k": 3', '"top_k": 2'))
     predict(records, folder=other.parent)
     assert len(seen[3]) == len(records)
+
+
+@pytest.fixture
+def stopped(predict, tmp_path, monkeypatch):
+    """The journal of a run that was stopped after eight questions, and the whole run's predictions."""
+    expected, select = predict(samples.records()), Pipeline.select
+    (tmp_path / "out.json").unlink()
+
+    def stopping(self, examples):
+        if examples[0].id != "train-1":
+            raise KeyboardInterrupt
+        return select(self, examples)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Pipeline, "select", stopping)
+        predict(samples.records(), "--batch-size", 1, fails="stopped after 8 questions")
+    return tmp_path / "out.json.unfinished", expected
+
+
+def test_other_runs_on_one_output_keep_a_stopped_runs_work(
+    stopped, amgn_command, model, tmp_path, monkeypatch
+):
+    path, expected = stopped
+    out, data = tmp_path / "out.json", tmp_path / "in.json"
+    options = ["--out", out, "--model", model]
+    for other in ([data, "--limit", 1], [data, "--limit", 8], [samples.DEV]):
+        assert "still keeps 8 answers" in amgn_command("predict", *other, *options).stderr
+    monkeypatch.setattr(journal, "LOCK_SECONDS", 0)
+    with journal.hold_journal(out):
+        amgn_command("predict", data, *options, fails="another command is predicting")
+    assert "resuming: 8 of 13" in amgn_command("predict", data, *options).stderr
+    assert json.loads(out.read_text()) == expected and not path.exists()
+
+
+def test_a_damaged_journal_never_gives_an_answer(stopped, predict):
+    path, expected = stopped
+    content, entry = path.read_bytes(), json.dumps([expected["answer"]["train-1"]]).encode()[:-1]
+    assert entry in content
+    path.write_bytes(content[:50] + bytes(4096) + content[4146:])
+    assert predict(samples.records(), fails="is damaged") is None
+    path.write_bytes(content.replace(entry, entry[:2] + b"#" + entry[3:]))
+    assert predict(samples.records()) == expected
+
+
+def test_a_file_is_parsed_once_unless_it_is_large(predict, monkeypatch):
+    parse, parsed = predict_file.parse_unlabelled, []
+    monkeypatch.setattr(predict_file, "parse_unlabelled", lambda id, r: parsed.append(id) or parse(id, r))
+    expected = predict(samples.records())
+    assert len(parsed) == 13
+    monkeypatch.setattr(predict_file, "_KEPT_CHARS", 2000)
+    assert predict(samples.records()) == expected and len(parsed) == 3 * 13
+
+
+def test_a_private_output_stays_private(predict, tmp_path):
+    (tmp_path / "out.json").touch(0o600)
+    assert predict(samples.records()) and (tmp_path / "out.json").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_repeated_option_is_pointed_out(amgn_command, model, tmp_path):
+    options = ["--out", tmp_path / "out", "--model", model, "--limit", 1, "--limit", 2]
+    assert "--limit is given 2 times" in amgn_command("predict", samples.DEV, *options).stderr
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_under_stdout_is_one_line(tmp_path):
+    (tmp_path / "out").write_text(json.dumps({"answer": {"train-1": "a"}, "sp": {}}))
+    command = [sys.executable, "-m", "amgn", "evaluate", tmp_path / "out", samples.TRAIN, "--json"]
+    with open("/dev/full", "w") as full:
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert result.returncode == 1 and result.stderr.endswith("\nerror: [Errno 28] No space left on device\n")
 
 
 def test_a_hub_name_is_fetched_but_a_mistyped_folder_is_not(model, tmp_path, monkeypatch):
