@@ -6,7 +6,7 @@ from pathlib import Path
 import xxhash
 
 
-def checksum_bytes(content: bytes) -> str:
+def checksum_bytes(content: bytes | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(content)
 
 

@@ -7,7 +7,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from amgn_kernels import MAX_NODES
 
 Group = Literal["ee", "es", "ss"]
-Positive = Annotated[int, Field(ge=1)]
+# The upper limits are far above real use. They keep a slip, or a stranger's model, from taking all memory.
+Positive = Annotated[int, Field(ge=1, le=1_000)]
+Large = Annotated[int, Field(ge=1, le=10**9)]  # A count that costs nothing by being large.
+Width = Annotated[int, Field(ge=1, le=2_048)]
+MAX_HOPS = 16
 Probability = Annotated[float, Field(ge=0, lt=1)]
 
 SCRATCH = "scratch"  # In place of an encoder's name: a small random one, with no download.
@@ -37,7 +41,7 @@ def describe(error: ValidationError) -> str:
 
 class EncoderConfig(Settings):
     encoder: str = Field(default="FacebookAI/roberta-large", min_length=1)
-    max_length: int = Field(default=512, ge=32)
+    max_length: int = Field(default=512, ge=32, le=32_768)
     attention_dropout: Probability | None = None  # None keeps the encoder's own.
     hidden_dropout: Probability | None = None
     adapter_rank: Positive | None = None  # None trains every weight.
@@ -89,7 +93,7 @@ class ReaderConfig(EncoderConfig):
 class JointConfig(ReaderConfig):
     """For a reader that encodes all its paragraphs in one sequence."""
 
-    node_dim: Positive = 300  # Not in AMGN's paper; DFGN's default.
+    node_dim: Width = 300  # Not in AMGN's paper; DFGN's default.
     support_weight: float = Field(default=5.0, ge=0)
     encoder_heads: bool = False  # In no paper; it helps when there is little training data.
 

@@ -9,7 +9,12 @@ from amgn.errors import UserError
 
 STARTER = Path(__file__).parent / "starter"
 
-_MODEL_FILES = ("config.json", "model.safetensors", "selector/*", "reader/*")
+_ENCODER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
+MODEL_FILES = (
+    "config.json",
+    "model.safetensors",
+    *(f"{part}/{name}" for part in ("selector", "reader") for name in _ENCODER_FILES),
+)
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*")
 
 
@@ -23,7 +28,7 @@ def locate(model: str | Path | None) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(hub[0], allow_patterns=list(_MODEL_FILES)))
+        return Path(snapshot_download(hub[0], allow_patterns=list(MODEL_FILES)))
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"{model} is not a folder here, and the hub does not give it: {cause}") from None
@@ -38,6 +43,4 @@ def digest_files(paths: Iterable[Path]) -> str:
 
 
 def digest_model(folder: Path) -> str:
-    return digest_files(
-        path for pattern in _MODEL_FILES for path in sorted(folder.glob(pattern)) if path.is_file()
-    )
+    return digest_files(folder / name for name in MODEL_FILES)

@@ -2,19 +2,26 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
 
 from amgn.errors import UserError
 
 Span = tuple[int, int]
 Tagger = Callable[[Sequence[str]], list[list[Span]]]
 
-_QUALIFIER = re.compile(r"\s*\([^()]*\)$")
+_QUALIFIER = re.compile(r"(?<!\s)\s*\([^()]*\)$")
 _CAPITALISED = r"^[A-Z\u00c0-\u00d6\u00d8-\u00de\u0391-\u03a9\u0400-\u042f]"
 _JOINERS = ["of", "the", "de", "del", "la", "van", "von", "der", "&", "-"]
 MONTHS = [
     *("January", "February", "March", "April", "May", "June", "July"),
     *("August", "September", "October", "November", "December"),
 ]
+
+_UNUSED_PIPES = ["tagger", "parser", "attribute_ruler", "lemmatizer"]
+# spaCy's functions that only build layers or score. Its callbacks and readers can load any package by name.
+_PLAIN_REGISTRIES = ("@architectures", "@layers", "@tokenizers", "@scorers", "@vectors", "@misc")
 
 
 class MentionFinder:
@@ -29,8 +36,8 @@ class MentionFinder:
                 self._taggers = [_hub_tagger(name), _rule_tagger(names=False)]
             else:
                 self._taggers = [_rule_tagger(names=True)]
-        except (OSError, ValueError) as error:
-            raise UserError(f"cannot load the mention tagger {source!r}: {error}") from None
+        except Exception as error:  # A damaged pipeline gives any class of error.
+            raise UserError(f"cannot load the mention tagger {source!r}: {error}") from error
 
     def __call__(self, texts: Sequence[str], titles: Iterable[str]) -> list[list[Span]]:
         """For each text, the character spans of its mentions: sorted, and not overlapping."""
@@ -103,18 +110,46 @@ def _rule_tagger(*, names: bool) -> Tagger:
     return tag
 
 
+def _check_spacy_settings(settings: dict[str, Any]) -> None:
+    for key, value in settings.items():
+        plain = key in _PLAIN_REGISTRIES and str(value).startswith(("spacy.", "spacy-legacy."))
+        if key == "source" or (key.startswith("@") and not plain):
+            raise UserError(f"its config.cfg sets {key} to {value!r:.80}, which may load other code")
+        if isinstance(value, dict):
+            _check_spacy_settings(value)
+
+
+def _spacy_pipeline(name: str) -> str | Path:
+    """What to hand to `spacy.load`, which would import any installed package of the name that it is given."""
+    import spacy
+
+    if name in entry_points(group="spacy_models").names:
+        return name
+    if not (Path(name) / "config.cfg").is_file():
+        raise UserError("it is neither an installed spaCy pipeline nor the folder of one")
+    settings = spacy.util.load_config(Path(name) / "config.cfg", interpolate=True)
+    _check_spacy_settings({section: settings[section] for section in ("nlp", "components")})
+    return Path(name)
+
+
 def _spacy_tagger(name: str) -> Tagger:
     import spacy
 
-    nlp = spacy.load(name, exclude=["tagger", "parser", "attribute_ruler", "lemmatizer"])
+    nlp = spacy.load(_spacy_pipeline(name), exclude=_UNUSED_PIPES)
     if not any("doc.ents" in nlp.get_pipe_meta(pipe).assigns for pipe in nlp.pipe_names):
         raise ValueError("the pipeline has no component that finds entities")
     return lambda texts: [[(e.start_char, e.end_char) for e in doc.ents] for doc in nlp.pipe(texts)]
 
 
 def _hub_tagger(name: str) -> Tagger:
-    from transformers import pipeline
+    from transformers import AutoModelForTokenClassification, TokenClassificationPipeline
 
+    from amgn.pretrained import load_config, load_model, load_tokenizer
+
+    architecture, tokenizer = load_config(name), load_tokenizer(name)
+    model = load_model(AutoModelForTokenClassification, name, architecture, new_head=False, newest=True)
     # The stride covers sentences that are longer than the tagger's window.
-    tagger = pipeline("token-classification", name, aggregation_strategy="first", stride=16, device="cpu")
+    tagger = TokenClassificationPipeline(
+        model=model, tokenizer=tokenizer, aggregation_strategy="first", stride=16, device="cpu"
+    )
     return lambda texts: [[(e["start"], e["end"]) for e in found] for found in tagger(list(texts))]

@@ -1,72 +1,48 @@
-"""Loading Hugging Face encoders, and calling them alike."""
+"""Building Hugging Face encoders from our settings, and calling them alike."""
 
 import inspect
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
 from torch import nn
-from transformers import (
-    AutoConfig,
-    AutoModel,
-    AutoModelForQuestionAnswering,
-    AutoTokenizer,
-    PreTrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerFast,
-)
-from transformers.utils import logging
+from transformers import AutoModel, AutoModelForQuestionAnswering, PreTrainedConfig, PreTrainedModel
 
 from amgn.config import SCRATCH, EncoderConfig
 from amgn.data.batch import TokenBatch
-from amgn.errors import UserError, printable
+from amgn.errors import UserError
 from amgn.nn.adapters import add_adapters
 from amgn.nn.scratch import scratch_architecture
+from amgn.pretrained import check_size, load_config, load_model, loading
+from amgn.pretrained import load_tokenizer as load_tokenizer
 
-_WEIGHTS = "model.safetensors"
-
-
-@contextmanager
-def loading(name: str | Path) -> Iterator[None]:
-    logging.disable_progress_bar()
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot load the encoder {name}: {error}") from None
+_DROPOUTS = {
+    "attention_dropout": ("attention_probs_dropout_prob", "attention_dropout"),
+    "hidden_dropout": ("hidden_dropout_prob", "dropout", "embedding_dropout", "mlp_dropout"),
+}
 
 
-def load_tokenizer(name: str | Path) -> PreTrainedTokenizerFast:
-    with loading(name):
-        tokenizer = AutoTokenizer.from_pretrained(name)
-        if not tokenizer.is_fast:
-            raise ValueError("its tokenizer gives no character offsets")
-    return tokenizer
+def _check_length(config: EncoderConfig, architecture: PreTrainedConfig) -> None:
+    limit = getattr(architecture, "max_position_embeddings", config.max_length)
+    if any(family in architecture.model_type for family in ("roberta", "camembert", "mpnet", "longformer")):
+        limit -= (
+            architecture.pad_token_id or 0
+        ) + 1  # These number their positions from after the padding id.
+    if 0 < limit < config.max_length:
+        raise UserError(
+            f"max_length is {config.max_length}, but {config.encoder} reads at most {limit} tokens"
+        )
 
 
 def load_architecture(config: EncoderConfig) -> PreTrainedConfig:
     """The encoder's own configuration, checked against our settings. No weights are fetched."""
-    if config.encoder == SCRATCH:
-        architecture = scratch_architecture(config.max_length)
-    else:
-        with loading(config.encoder):
-            architecture = AutoConfig.from_pretrained(config.encoder)
-    limit = getattr(architecture, "max_position_embeddings", config.max_length)
-    if any(family in architecture.model_type for family in ("roberta", "camembert", "mpnet", "longformer")):
-        limit -= architecture.pad_token_id + 1  # These number their positions from after the padding id.
-    if config.max_length > limit:
-        raise UserError(
-            f"max_length is {config.max_length}, but {config.encoder} reads at most {limit} tokens"
-        )
-    for rate, names in (
-        (config.attention_dropout, ("attention_probs_dropout_prob", "attention_dropout")),
-        (config.hidden_dropout, ("hidden_dropout_prob", "dropout")),
-    ):
-        for name in names:
-            if rate is not None and hasattr(architecture, name):
-                setattr(architecture, name, rate)
+    scratch = config.encoder == SCRATCH
+    architecture = scratch_architecture(config.max_length) if scratch else load_config(config.encoder)
+    _check_length(config, architecture)
+    for setting, names in _DROPOUTS.items():
+        if (rate := getattr(config, setting)) is not None:
+            own = [name for name in names if hasattr(architecture, name)]
+            if rate and not own:
+                raise UserError(f"{setting} is {rate}, but {config.encoder} has no such setting")
+            architecture.update(dict.fromkeys(own, rate))
     return architecture
 
 
@@ -74,21 +50,13 @@ def build(
     auto_class: Any, config: EncoderConfig, architecture: PreTrainedConfig, pretrained: bool
 ) -> PreTrainedModel:
     """A float32 model. Its weights are random unless `pretrained`, or needed beneath adapters."""
-    if config.encoder == SCRATCH or not (pretrained or config.adapter_rank):
-        return auto_class.from_config(architecture, dtype="float32")
-    with loading(config.encoder):
-        here = Path(config.encoder).is_dir() or isinstance(
-            try_to_load_from_cache(config.encoder, _WEIGHTS), str
-        )
-        if not here:
-            print(f"fetching {printable(config.encoder)} from the Hugging Face hub", file=sys.stderr)
-        return auto_class.from_pretrained(
-            config.encoder,
-            config=architecture,
-            dtype="float32",
-            ignore_mismatched_sizes=True,
-            local_files_only=here and not pretrained,  # Answering need not wait for a network.
-        )
+    _check_length(config, architecture)
+    if config.encoder != SCRATCH and (pretrained or config.adapter_rank):
+        # Answering need not wait for a network.
+        return load_model(auto_class, config.encoder, architecture, new_head=True, newest=pretrained)
+    with loading(architecture.name_or_path or config.encoder):
+        check_size(auto_class, architecture)
+        return auto_class.from_config(architecture, dtype="float32", trust_remote_code=False)
 
 
 def build_reader(

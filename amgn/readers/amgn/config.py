@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from amgn.config import CitingConfig, Group
+from amgn.config import MAX_HOPS, CitingConfig, Group
 
 
 def _split_commas(value: Any) -> Any:
@@ -13,7 +13,7 @@ def _split_commas(value: Any) -> Any:
 
 class AMGNConfig(CitingConfig):
     kind: Literal["amgn"] = "amgn"
-    hops: int = Field(default=2, ge=0)
+    hops: int = Field(default=2, ge=0, le=MAX_HOPS)
     update_order: Annotated[tuple[Group, ...], BeforeValidator(_split_commas)] = ("ee", "es", "ss")
     simultaneous: bool = False
     projection: Literal["group", "global", "none"] = "group"

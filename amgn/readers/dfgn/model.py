@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import PreTrainedConfig
 
-from amgn.config import CitingConfig, GraphConfig, Positive
+from amgn.config import MAX_HOPS, CitingConfig, GraphConfig, Width
 from amgn.data.batch import Batch, span_mask
 from amgn.data.example import Example
 from amgn.data.featurize import Featurizer
@@ -36,8 +36,8 @@ _NOTE = (
 
 class DFGNConfig(CitingConfig):
     kind: Literal["dfgn"] = "dfgn"
-    node_dim: int = Field(default=300, ge=1, multiple_of=HEADS)
-    hops: Positive = 2
+    node_dim: Width = Field(default=300, multiple_of=HEADS)
+    hops: int = Field(default=2, ge=1, le=MAX_HOPS)
     mask_weight: float = Field(default=1.0, ge=0)
 
 
