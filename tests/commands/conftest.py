@@ -24,8 +24,14 @@ def amgn_command():
 
 @pytest.fixture(scope="session")
 def train():
-    """A later --recipe or --train replaces these."""
-    return _runner(amgn_train.cli.app, "--recipe", "tiny", "--train", samples.TRAIN)
+    """The tiny recipe on the sample questions, unless it is given another --recipe or --train."""
+
+    def run(*arguments, **options):
+        defaults = {"--recipe": "tiny", "--train": samples.TRAIN}
+        fixed = (part for option in defaults.items() if option[0] not in arguments for part in option)
+        return _runner(amgn_train.cli.app, *fixed)(*arguments, **options)
+
+    return run
 
 
 @pytest.fixture(scope="session")

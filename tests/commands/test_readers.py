@@ -111,7 +111,7 @@ def test_its_recipe_shares_the_starters_selector_and_encoder(kind):
     assert (recipe.reader.kind, recipe.reader.encoder) == (kind, starter.reader.encoder)
     assert (recipe.selector_source / "model.safetensors").is_file()
     with pytest.raises(UserError, match="also set selector_from=null"):
-        load_recipe(kind, ["selector.top_k=5"])
+        load_recipe(kind, ["selector.max_length=64"])
     assert load_recipe(kind, ["selector.top_k=5", "selector_from=null"]).selector_source is None
     with pytest.raises(UserError, match=r"reader\.update_order: no such setting"):
         load_recipe("starter", ["reader.update_order=ee", f"reader.kind={kind}"])

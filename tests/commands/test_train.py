@@ -14,6 +14,7 @@ from amgn.data.featurize import Featurizer
 from amgn.nn.encoder import load_tokenizer
 from amgn_train import folder, loop
 from tests import samples
+from tests.data.test_layouts import LAYOUTS, SQUAD
 
 SAVED = Path(__file__).parent / "saved"
 
@@ -48,8 +49,7 @@ def test_a_run_reports_progress_curves_and_scores(finished):
     assert not (out / "checkpoints").exists()
 
 
-@pytest.mark.parametrize("stage", ["selector", "reader"])
-def test_the_same_command_resumes_a_stopped_run(train, finished, tmp_path, monkeypatch, stage):
+def stop_at_step_7(train, out, stage):
     step = loop.Trainer.step
 
     def stopping(self, number, *args, **kwargs):
@@ -57,15 +57,75 @@ def test_the_same_command_resumes_a_stopped_run(train, finished, tmp_path, monke
             raise OSError("the disk is full")
         return step(self, number, *args, **kwargs)
 
-    with monkeypatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loop.Trainer, "step", stopping)
-        train("--out", tmp_path, "--set", "checkpoint_steps=2", fails="the disk is full")
+        train("--out", out, "--set", "checkpoint_steps=2", fails="the disk is full")
+
+
+@pytest.mark.parametrize("stage", ["selector", "reader"])
+def test_the_same_command_resumes_a_stopped_run(train, finished, tmp_path, stage):
+    stop_at_step_7(train, tmp_path, stage)
     assert [path.stem[-1] for path in sorted((tmp_path / "checkpoints" / stage).iterdir())] == ["4", "6"]
     log = train("--out", tmp_path).stderr
     assert f"{stage}: resuming after step 6" in log and ("selector: already finished" in log) == (
         stage == "reader"
     )
     assert_same_weights(tmp_path, finished[0])
+
+
+@pytest.mark.parametrize(
+    ("files", "cut", "resumed"),
+    [
+        ("reader/*6.safetensors", False, "reader: resuming after step 4"),
+        ("reader/*6.safetensors", True, "reader: resuming after step 4"),
+        ("reader/*", False, "selector: already finished"),
+        ("selector.safetensors", False, "selector: resuming after step"),
+    ],
+)
+def test_damaged_work_gives_way_to_the_work_before_it(train, finished, tmp_path, files, cut, resumed):
+    stop_at_step_7(train, tmp_path, "reader")
+    for path in (tmp_path / "checkpoints").glob(files):
+        content = path.read_bytes()
+        path.write_bytes(content[:-9000] if cut else content[:-9000] + bytes(4096) + content[-9000 + 4096 :])
+    log = train("--out", tmp_path).stderr
+    assert "is damaged" in log and resumed in log
+    assert_same_weights(tmp_path, finished[0])
+
+
+def test_a_job_that_waited_for_the_folder_does_not_train_again(train, finished, tmp_path, monkeypatch):
+    claim = folder.RunFolder.claim
+
+    def the_other_job_finishes_first(self):
+        shutil.copytree(finished[0], tmp_path, dirs_exist_ok=True)
+        return claim(self)
+
+    monkeypatch.setattr(folder.RunFolder, "claim", the_other_job_finishes_first)
+    monkeypatch.setattr(loop.Trainer, "step", lambda *_, **__: pytest.fail("it trained again"))
+    assert "already finished" in train("--out", tmp_path).stderr
+
+
+def test_several_files_train_as_one_that_holds_them_all(train, tmp_path):
+    boolq = {"question": "is it wet", "passage": "It is wet.", "answer": True}
+    parts = [samples.records()[:4], [SQUAD, boolq], list(LAYOUTS.values())]
+    for name, records in {**dict(enumerate(parts)), "all": [r for part in parts for r in part]}.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(records))
+    train(*(x for n in range(3) for x in ("--train", tmp_path / f"{n}.json")), "--out", tmp_path / "apart")
+    train("--train", tmp_path / "all.json", "--out", tmp_path / "joined")
+    assert_same_weights(tmp_path / "apart", tmp_path / "joined")
+
+
+@pytest.mark.parametrize("selector", ["single", "two-hop"])
+def test_answers_alone_train_predict_and_score(train, amgn_command, tmp_path, selector):
+    bare = [{k: v for k, v in r.items() if k != "supporting_facts"} for r in samples.records()[:4]]
+    data, model, out = tmp_path / "data.json", tmp_path / "model", tmp_path / "out.json"
+    data.write_text(json.dumps(bare if selector == "two-hop" else SQUAD))
+    trained = train("--train", data, "--dev", data, "--out", model, "--set", f"selector.kind={selector}")
+    assert "selector stays untrained" in trained.stderr
+    assert set(json.loads(trained.stdout)) == {"em", "f1", "prec", "recall", "questions"}
+    amgn_command("predict", data, "--model", model, "--out", out)
+    assert out.read_text() == (model / "dev_predictions.json").read_text()
+    table = amgn_command("evaluate", out, data)
+    assert "answer" in table.stdout and "support" not in table.stdout and "answer alone" in table.stderr
 
 
 def test_a_folder_with_anything_else_in_it_is_left_alone(train, finished, tmp_path):
@@ -93,6 +153,10 @@ def test_two_jobs_cannot_share_a_folder(train, tmp_path, monkeypatch):
         (["--set", "optimizer=apex"], "NVIDIA's apex"),
         (["--train", "absent.json"], "no such file"),
         (["--dev", "absent.json"], "no such file"),
+        (["--dev", samples.DEV, "--dev", samples.TRAIN], "--dev takes one file"),
+        (["--train", samples.TRAIN, "--train", "absent.json"], "no such file"),
+        (["--set", "train=other.json"], "both given"),
+        (["--set", "reader.hops=1000000000"], "reader.hops"),
         (["--recipe", "papr"], "no recipe"),
     ],
 )
@@ -126,12 +190,17 @@ def test_a_finished_selector_can_be_shared(train, finished, tmp_path):
         "--set",
         f"selector_from={finished[0]}",
         "--set",
+        "selector.top_k=2",
+        "--set",
+        "selector_training.epochs=2",  # As it was trained.
+        "--set",
         "seed=1",
         "--set",
         "reader.projection=global",
     )
     assert_same_weights(tmp_path, finished[0], "selector.")
-    assert len(list(Pipeline.from_pretrained(tmp_path).predict(samples.examples(samples.DEV)))) == 5
+    predictions = Pipeline.from_pretrained(tmp_path).predict(samples.examples(samples.DEV))
+    assert [len(prediction.paragraphs) for prediction in predictions] == [2] * 5
 
 
 def test_a_model_in_format_1_gives_the_logits_that_it_gave_when_saved():

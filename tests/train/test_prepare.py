@@ -52,6 +52,19 @@ def test_the_cache_is_reused_only_for_the_same_data_and_settings(prepared, tmp_p
     assert len(tables()) == 7
 
 
+@pytest.mark.parametrize("damage", ["zeroed", "cut", "cut, with no checksum", "none, with no checksum"])
+def test_a_damaged_table_is_prepared_again(prepared, tmp_path, capsys, damage):
+    expected = prepared().table.to_pylist()
+    (path,) = (tmp_path / "cache").glob("*.arrow")
+    content = path.read_bytes()
+    spoilt = {"zero": content[:4096] + bytes(4096) + content[8192:], "cut": content[:-100], "none": content}
+    path.write_bytes(next(value for key, value in spoilt.items() if damage.startswith(key)))
+    if "no checksum" in damage:
+        path.with_suffix(".checksum").unlink()
+    assert prepared().table.to_pylist() == expected and path.read_bytes() == content
+    assert ("is damaged" in capsys.readouterr().err) != damage.startswith("none")
+
+
 @pytest.mark.parametrize("error", [UserError, ZeroDivisionError])
 def test_a_workers_failure_is_raised_and_leaves_no_table(prepared, tmp_path, monkeypatch, error):
     def fail(*_):

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from amgn.errors import UserError
-from amgn_train.batches import accumulation_steps, epoch_batches, micro_batches
+from amgn.locate import STARTER
+from amgn_train.batches import BatchOrder, accumulation_steps, epoch_batches, micro_batches
 from amgn_train.optimizers import BertAdam, build_optimizer, optimizer_class, rate_factor
 from amgn_train.recipe import load_recipe
 from tests import samples
@@ -40,11 +41,58 @@ def test_a_recipe_file_extends_a_packaged_one(tmp_path):
         ("reader_training.learning_rate=nan", "finite"),
         ("reader=1", "reader"),
         ("hops", "KEY=VALUE"),
+        ("reader.hops=1000000000", "less than or equal to 16"),
+        ("reader.node_dim=100000", "less than or equal to 2048"),
+        ("selector.adapter_rank=100000", "less than or equal to 1000"),
+        ("reader.max_length=1000000000", "less than or equal to 32768"),
+        pytest.param("seed=" + "9" * 5000, "seed", id="a long number"),
+        pytest.param("a." * 5000 + "b=1", "KEY=VALUE", id="a deep key"),
     ],
 )
 def test_an_unknown_or_impossible_setting_is_refused(setting, cause):
     with pytest.raises(UserError, match=cause):
         load_recipe("paper", [setting])
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a = " + "[" * 20_000, "100 levels"),
+        ("a." * 500 + "b = 1", "100 levels"),
+        ("a." * 40_000 + "b = 1", "1,000 dots"),
+        ("seed = " + "9" * 5000, "not a valid TOML"),
+        ("#" * 100_001, "100,000 bytes"),
+    ],
+    ids=["arrays", "tables", "dots", "number", "size"],
+)
+def test_a_recipe_file_is_limited(tmp_path, text, cause):
+    (tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        load_recipe(str(tmp_path / "mine.toml"))
+
+
+def test_a_reused_selectors_settings_take_effect_or_are_refused(tmp_path):
+    reuse, theirs = f"selector_from={STARTER}", load_recipe("starter").selector
+    assert load_recipe("tiny", [reuse]).selector == theirs
+    assert load_recipe("tiny", [reuse, "selector.kind=two-hop"]).selector == theirs
+    adjusted = load_recipe("tiny", [reuse, "selector.top_k=5", "selector.coverage=0.5"]).selector
+    assert adjusted == theirs.model_copy(update={"top_k": 5, "coverage": 0.5})
+    assert load_recipe("starter-wide", [reuse]).selector.top_k == 5
+    for setting in ("selector.encoder=scratch", "selector_training.epochs=3", "negatives=2"):
+        (tmp_path / "mine.toml").write_text('extends = "tiny"\n{} = "{}"'.format(*setting.split("=")))
+        for name, settings in (("tiny", [reuse, setting]), (str(tmp_path / "mine.toml"), [reuse])):
+            with pytest.raises(UserError, match=f"{setting.partition('=')[0]} cannot take effect"):
+                load_recipe(name, settings)
+
+
+def test_no_other_setting_is_dropped_in_silence(capsys):
+    assert load_recipe("paper", ["dev=mine.json"], train=["a", "b"]).dev == "mine.json"
+    assert load_recipe("paper", train=["a"]).dev is None and not capsys.readouterr().err
+    load_recipe(
+        "tiny", ["seed=1", "seed=2", "selector.coverage=0.5", "reader.kind=cogqa", "graph.plus=false"]
+    )
+    notes = capsys.readouterr().err
+    assert all(note in notes for note in ("seed twice", "coverage has no effect", "plus has no effect"))
 
 
 @pytest.mark.parametrize("installed", [None, types.ModuleType("apex")], ids=["missing", "the web toolkit"])
@@ -92,6 +140,16 @@ def test_every_example_is_taken_once_on_any_number_of_ranks(count, size, micro, 
             assert len(pieces) == parts and max(map(len, pieces)) <= micro
             seen += np.concatenate(pieces).tolist()
     assert sorted(seen) == list(range(count))
+
+
+@given(count=st.integers(1, 200), size=st.integers(1, 5), start=st.integers(0, 300), more=st.integers(0, 300))
+def test_a_run_can_start_at_any_step_without_making_the_earlier_epochs(count, size, start, more):
+    lengths = np.random.default_rng(count).integers(10, 512, count)
+    epochs = range((start + more) * size // count + 1)
+    whole = [batch.tolist() for epoch in epochs for batch in epoch_batches(lengths, size, 7, epoch)]
+    order = BatchOrder(lengths, size, 7)
+    assert [batch.tolist() for batch in order.between(start, start + more)] == whole[start : start + more]
+    assert order.examples_before(start) == sum(map(len, whole[:start]))
 
 
 def test_batches_are_grouped_by_length_and_differ_by_epoch():

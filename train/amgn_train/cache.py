@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,9 @@ from typing import Any
 import pyarrow
 from filelock import FileLock
 
-from amgn.atomic import PARTIAL, atomic_path
+from amgn.atomic import atomic_path, partials_of, write_text
+from amgn.checksums import checksum_file
+from amgn.errors import printable
 
 Rows = list[dict[str, Any]]
 
@@ -25,20 +28,53 @@ class Cache:
         self._folder = (folder or default).expanduser()
         self._folder.mkdir(parents=True, exist_ok=True)
 
-    def has(self, key: str) -> bool:
-        return self._path(key).exists()
+    def find(self, key: str) -> pyarrow.Table | None:
+        """The memory-mapped table, if it is there and whole."""
+        with self._lock(key):
+            return self._open(key)
 
     def table(self, key: str, schema: pyarrow.Schema, build: Callable[[], Iterable[Rows]]) -> pyarrow.Table:
         """The memory-mapped table. Of the processes that miss it, one builds it while the others wait."""
         path = self._path(key)
-        with FileLock(path.with_suffix(".lock")):
-            if not path.exists():
-                for stale in self._folder.glob(f".{path.name}.*{PARTIAL}"):
-                    stale.unlink()
-                with atomic_path(path) as partial, pyarrow.ipc.new_file(str(partial), schema) as writer:
+        with self._lock(key):
+            if (found := self._open(key)) is not None:
+                return found
+            for stale in partials_of(path):
+                stale.unlink()
+            with atomic_path(path) as partial:
+                with pyarrow.ipc.new_file(str(partial), schema) as writer:
                     for rows in build():
                         writer.write_batch(pyarrow.RecordBatch.from_pylist(rows, schema))
-        return pyarrow.ipc.open_file(pyarrow.memory_map(str(path))).read_all()
+                write_text(_checksum_path(path), checksum_file(partial))  # First, so that no table lacks one.
+            return _mapped(path)
+
+    def _open(self, key: str) -> pyarrow.Table | None:
+        """A damaged table is removed. One without a checksum is only checked for its form."""
+        path = self._path(key)
+        if not path.exists():
+            return None
+        stated = _checksum_path(path)
+        try:
+            if stated.exists() and stated.read_bytes() != checksum_file(path).encode():
+                raise ValueError("its checksum does not match")
+            table = _mapped(path)
+            table.validate(full=not stated.exists())
+            return table
+        except (ValueError, OSError, pyarrow.ArrowException) as error:
+            print(printable(f"note: {path} is damaged ({error}), and is prepared again"), file=sys.stderr)
+            path.unlink()
+            return None
+
+    def _lock(self, key: str) -> FileLock:
+        return FileLock(self._path(key).with_suffix(".lock"))
 
     def _path(self, key: str) -> Path:
         return self._folder / f"{key}.arrow"
+
+
+def _checksum_path(table: Path) -> Path:
+    return table.with_suffix(".checksum")
+
+
+def _mapped(path: Path) -> pyarrow.Table:
+    return pyarrow.ipc.open_file(pyarrow.memory_map(str(path))).read_all()

@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from amgn.checkpoint import FORMAT_VERSION, load_weights, save_tensors
-from amgn.errors import UserError
+from amgn.checkpoint import FORMAT_VERSION, load_weights, save_tensors, verify_tensors
+from amgn.errors import UserError, printable
 from amgn.nn.adapters import saved_state
 from amgn_train.engine import Engine
 from amgn_train.optimizers import MOMENTS, set_step_count, step_count
@@ -66,7 +66,7 @@ class TrainingState:
                 progress = json.loads(file.metadata()["progress"])
                 for name, parameter, moment in self._moments():
                     self.engine.write(parameter, moment, file.get_tensor(name))
-        except SafetensorError as error:
+        except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise UserError(f"{path} is damaged: {error}") from None
         set_step_count(self.optimizer, progress["optimizer_steps"])
         if progress["scaler"] and self.engine.scaler_state():
@@ -76,6 +76,19 @@ class TrainingState:
 
 def restore_weights(model: nn.Module, path: Path) -> None:
     load_weights(model, path, f"{_WEIGHT}/")
+
+
+def is_whole(path: Path, ranks: Ranks) -> bool:
+    """Whether a file of work is there and undamaged. All ranks call this together."""
+    whole = ranks.first and path.exists()
+    if whole:
+        try:
+            verify_tensors(path)
+        except UserError as error:
+            ranks.say(printable(f"note: {error}. The work that it held is done again."))
+            path.replace(path.with_suffix(".damaged"))  # Or pruning would count it among those to keep.
+            whole = False
+    return ranks.gather(whole)[0]
 
 
 @dataclass(frozen=True)
@@ -90,6 +103,11 @@ class Checkpoints:
     def saved(self) -> list[Path]:
         """Oldest first."""
         return sorted(self.folder.glob("step-*.safetensors"))
+
+    def newest(self, ranks: Ranks) -> Path | None:
+        """The newest that is whole. All ranks call this together."""
+        names = ranks.gather([path.name for path in self.saved()])[0]
+        return next((self.folder / n for n in reversed(names) if is_whole(self.folder / n, ranks)), None)
 
     def prune(self, keep: int) -> None:
         for path in self.saved()[:-keep]:

@@ -13,17 +13,11 @@ from filelock import FileLock, Timeout
 from amgn import checkpoint
 from amgn.atomic import PARTIAL, write_text
 from amgn.errors import UserError
+from amgn.json_text import load_object
+from amgn_train.recipe import RUN, flatten
 
-_RUN = "run.json"
 _LOCK = ".lock"
 LOCK_SECONDS = 5  # Time for a killed job to let go.
-
-
-def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for key, value in settings.items():
-        flat.update(_flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
-    return flat
 
 
 @dataclass(frozen=True)
@@ -43,12 +37,9 @@ class RunFolder:
 
     def check(self) -> None:
         """Refuse a folder that holds anything but this run."""
-        if (self.path / _RUN).exists():
-            try:
-                theirs = _flat(json.loads((self.path / _RUN).read_bytes()))
-            except (ValueError, AttributeError) as error:
-                raise UserError(f"{self.path / _RUN} is not the record of a run: {error}") from None
-            ours, theirs = _flat(self.identity), theirs and _flat(self.defaults) | theirs
+        if (self.path / RUN).exists():
+            theirs = flatten(load_object(self.path / RUN))
+            ours, theirs = flatten(self.identity), theirs and flatten(self.defaults) | theirs
             differences = [
                 f"{k} is {v!r} there and {ours.get(k)!r} here" for k, v in theirs.items() if ours.get(k) != v
             ]
@@ -72,8 +63,8 @@ class RunFolder:
             self.check()
             for stale in self.path.rglob(f".*{PARTIAL}"):
                 stale.unlink()
-            if not (self.path / _RUN).exists():
-                write_text(self.path / _RUN, json.dumps(self.identity, indent=2) + "\n")
+            if not (self.path / RUN).exists():
+                write_text(self.path / RUN, json.dumps(self.identity, indent=2) + "\n")
             yield
         finally:
             lock.release()
@@ -81,8 +72,11 @@ class RunFolder:
     def keep_encoder(self, name: str, *parts: Any) -> None:
         """Save an encoder's configuration and tokenizer, unless an earlier start did."""
         if not (self.path / name).exists():
-            for part in parts:
-                part.save_pretrained(self.work / f"{name}-encoder")
+            try:
+                for part in parts:
+                    part.save_pretrained(self.work / f"{name}-encoder")
+            except Exception as error:  # On a full disk, `tokenizers` raises a bare Exception.
+                raise UserError(f"cannot write {self.path / name}: {error}") from error
             (self.work / f"{name}-encoder").rename(self.path / name)
 
     def clear_work(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow
 
 from amgn import metrics
+from amgn.data.answers import training_paragraphs
 from amgn.data.dropped import report_dropped
 from amgn.data.example import Convention
 from amgn.data.submission import Submission
@@ -24,18 +25,22 @@ _CHOSEN = pyarrow.schema([("paragraphs", pyarrow.list_(pyarrow.int32()))])
 def choose_paragraphs(
     selector: Selector, encode: PairEncoder, preparation: Preparation, key: str, ranks: Ranks
 ) -> list[list[int]]:
-    """Each question's gold paragraphs, then the distractors that the selector picks, up to `top_k`."""
-    questions = preparation.questions
+    """The paragraphs that each question needs, then the others that the selector picks, up to `top_k`."""
+    questions, top_k = preparation.questions, selector.config.top_k
+    cached = preparation.cache.find(key)
+    if all(ranks.gather(cached is not None)) and cached is not None:
+        return cached["paragraphs"].to_pylist()
     mine = {}
-    if not all(ranks.gather(preparation.cache.has(key))):
-        with progress("ranking distractors", -(-len(questions) // ranks.count), show=ranks.first) as bar:
-            for chunk in questions.chunks(ranks.index, ranks.count):
-                examples = [example for _, example in chunk]
-                for (position, example), best in zip(chunk, selector.select(encode, examples), strict=True):
-                    gold = example.gold()
-                    others = [paragraph for paragraph in best.paragraphs if paragraph not in gold]
-                    mine[position] = gold + others[: max(selector.config.top_k - len(gold), 0)]
-                bar.update(len(chunk))
+    with progress("ranking distractors", -(-len(questions) // ranks.count), show=ranks.first) as bar:
+        for chunk in questions.chunks(ranks.index, ranks.count):
+            # SQuAD's and BoolQ's questions have one paragraph, which leaves nothing to rank.
+            contested = {position: example for position, example in chunk if len(example.readable()) > 1}
+            selections = selector.select(encode, list(contested.values())) if contested else []
+            best = dict(zip(contested, selections, strict=True))
+            for position, example in chunk:
+                selected = best[position].paragraphs if position in best else example.readable()
+                mine[position] = training_paragraphs(example, selected, top_k)
+            bar.update(len(chunk))
     chosen = {position: row for share in ranks.gather(mine) for position, row in share.items()}
     table = preparation.cache.table(
         key, _CHOSEN, lambda: [[{"paragraphs": chosen[i]} for i in sorted(chosen)]]
@@ -56,10 +61,7 @@ def score(
         {id: found[id].answer for id in gold}, {id: found[id].supporting_facts for id in gold}, convention
     )
     ranks.say(report_dropped(prediction.dropped for prediction in found.values()))
-    selected = sum(example.is_covered_by(found[example.id].paragraph_indices) for example in questions)
-    scores = {
-        **metrics.evaluate(submission, gold),
-        "questions": sum(ranks.gather(len(mine))),
-        "gold_paragraphs_selected": selected / len(gold),
-    }
+    scores = {**metrics.evaluate(submission, gold), "questions": sum(ranks.gather(len(mine)))}
+    if selected := [e.is_covered_by(found[e.id].paragraph_indices) for e in questions if e.has_facts]:
+        scores["gold_paragraphs_selected"] = sum(selected) / len(selected)
     return submission, scores

@@ -16,7 +16,7 @@ from torch.utils.tensorboard import SummaryWriter
 from amgn.errors import UserError
 from amgn.nn.trainable import Trainable
 from amgn.progress import progress
-from amgn_train.batches import accumulation_steps, epoch_batches, micro_batches
+from amgn_train.batches import BatchOrder, accumulation_steps, micro_batches
 from amgn_train.checkpoints import Checkpoints, TrainingState, restore_weights
 from amgn_train.engine import Engine, LocalEngine
 from amgn_train.optimizers import build_optimizer, rate_factor, set_step_count, step_count
@@ -41,7 +41,8 @@ class Trainer:
             encoder: Any = model.pretrained()[0]
             encoder.gradient_checkpointing_enable({"use_reentrant": True})  # The kind that ZeRO-3 supports.
         optimizer = build_optimizer(model, recipe, stage.schedule, ranks.device)
-        self._parts = accumulation_steps(stage.schedule.batch_size, recipe.micro_batch_size, ranks.count)
+        largest_batch = min(stage.schedule.batch_size, len(stage.lengths))
+        self._parts = accumulation_steps(largest_batch, recipe.micro_batch_size, ranks.count)
         engine: Engine
         if recipe.wants_deepspeed:
             from amgn_train.zero import ZeroEngine
@@ -82,31 +83,29 @@ class Trainer:
 def fit(
     stage: Stage, recipe: Recipe, ranks: Ranks, checkpoints: Checkpoints, logs: Path
 ) -> dict[str, Tensor]:
-    """Train from the newest checkpoint, if any. Returns the final weights, whole on the first rank."""
+    """Train from the newest whole checkpoint, if any. Returns the final weights, whole on the first rank."""
     schedule = stage.schedule
-    batches = [
-        batch
-        for epoch in range(schedule.epochs)
-        for batch in epoch_batches(stage.lengths, schedule.batch_size, recipe.seed, epoch)
-    ][: schedule.max_steps]
+    order = BatchOrder(stage.lengths, schedule.batch_size, recipe.seed)
+    steps = schedule.epochs * order.steps_per_epoch
+    steps = min(steps, schedule.max_steps or steps)
 
-    saved = checkpoints.saved()
+    saved = checkpoints.newest(ranks)
     if saved:
-        restore_weights(stage.model, saved[-1])
+        restore_weights(stage.model, saved)
     trainer = Trainer(stage, recipe, ranks)
     done = 0
     if saved:
-        done = trainer.state.restore(saved[-1])
-        ranks.say(f"{stage.name}: resuming after step {done} of {len(batches)}")
+        done = trainer.state.restore(saved)
+        ranks.say(f"{stage.name}: resuming after step {done} of {steps}")
 
     with ExitStack() as stack:
-        total, seen = sum(map(len, batches)), sum(map(len, batches[:done]))
+        total, seen = order.examples_before(steps), order.examples_before(done)
         bar = stack.enter_context(progress(stage.name, total, done=seen, show=ranks.first))
         curves = stack.enter_context(SummaryWriter(logs, purge_step=done + 1)) if ranks.first else None
         smooth = None
-        for step, batch in enumerate(batches[done:], done + 1):
+        for step, batch in enumerate(order.between(done, steps), done + 1):
             started = time.perf_counter()
-            rate = rate_factor(step - 1, len(batches), schedule.warmup)
+            rate = rate_factor(step - 1, steps, schedule.warmup)
             loss = trainer.step(step - 1, batch, rate)
             smooth = loss if smooth is None else 0.95 * smooth + 0.05 * loss
             bar.set_postfix_str(f"loss {smooth:.3f}", refresh=False)
@@ -115,7 +114,7 @@ def fit(
                 curves.add_scalar("loss", loss, step)
                 curves.add_scalar("learning_rate", rate * schedule.learning_rate, step)
                 curves.add_scalar("examples_per_second", len(batch) / (time.perf_counter() - started), step)
-            if step % recipe.checkpoint_steps == 0 and step < len(batches):
+            if step % recipe.checkpoint_steps == 0 and step < steps:
                 trainer.state.save(checkpoints.path(step), step)
                 if curves:
                     curves.flush()

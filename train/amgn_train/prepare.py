@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import entry_points, version
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -59,7 +59,8 @@ def _tagger(mentions: str) -> str:
     kind, _, name = mentions.partition(":")
     if name and Path(name).is_dir():
         return digest_files(sorted(path for path in Path(name).rglob("*") if path.is_file()))
-    return version(name) if kind == "spacy" else mentions
+    installed = entry_points(group="spacy_models", name=name) if kind == "spacy" else ()
+    return next((point.dist.version for point in installed if point.dist), mentions)
 
 
 class Preparation:

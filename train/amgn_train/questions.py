@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from typing import Any
 
 from amgn.data.example import Convention, Example
@@ -24,25 +24,36 @@ def _content(example: Example) -> bytes:
 
 
 class Questions:
-    """A labelled source, checked once and then streamed as often as needed."""
+    """Labelled sources, checked once and then streamed in turn as often as needed. `limit` is for each."""
 
-    def __init__(self, source: str, limit: int | None, *, unique_ids: bool) -> None:
-        self._source, self._limit, self._unique_ids = source, limit, unique_ids
+    def __init__(self, sources: str | Sequence[str], limit: int | None, *, unique_ids: bool) -> None:
+        self._sources = [sources] if isinstance(sources, str) else sources
+        self._limit, self._unique_ids = limit, unique_ids
         digest = hashlib.sha256()
         self._count = self.most_gold = 0
         self.conventions: set[Convention] = set()
-        for example in self:
-            digest.update(_content(example))
-            self._count += 1
-            self.most_gold = max(self.most_gold, len(example.distinct(example.gold())))
-            self.conventions.add(example.convention)
+        self.mislabelled: list[str] = []  # Sources with supporting facts, none of which names a paragraph.
+        for source in self._sources:
+            most_gold, has_facts = 0, False
+            for example in self._read(source):
+                digest.update(_content(example))
+                self._count += 1
+                most_gold = max(most_gold, len(example.distinct(example.gold())))
+                has_facts |= example.has_facts
+                self.conventions.add(example.convention)
+            self.most_gold = max(self.most_gold, most_gold)
+            if has_facts and not most_gold:
+                self.mislabelled.append(source)
         self.digest = digest.hexdigest()
 
     def __len__(self) -> int:
         return self._count
 
+    def _read(self, source: str) -> Iterator[Example]:
+        return read(source, parse_labelled, limit=self._limit, unique_ids=self._unique_ids)
+
     def __iter__(self) -> Iterator[Example]:
-        return read(self._source, parse_labelled, limit=self._limit, unique_ids=self._unique_ids)
+        return chain.from_iterable(map(self._read, self._sources))
 
     def chunks(self, shard: int, shards: int) -> Iterator[list[tuple[int, Example]]]:
         """Every `shards`-th run of examples, with their positions."""

@@ -1,43 +1,51 @@
 """A recipe: the model's settings, and how to train it."""
 
 import os
+import sys
 import tomllib
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 
-from amgn.config import Positive, Settings, describe
-from amgn.errors import UserError
+from amgn import checkpoint
+from amgn.config import JointConfig, Large, Positive, Settings, describe
+from amgn.errors import UserError, printable
+from amgn.json_text import MAX_NESTING, TOO_DEEP, check_nesting, load_object, read_unicode
 from amgn.locate import STARTER
 from amgn.model_config import ModelConfig, reader_config_type
 from amgn.readers import DEFAULT_READER, READERS
 
+MAX_RECIPE_BYTES = 100_000
+RUN = "run.json"  # A run's record of the settings that it was trained with.
+
 _PACKAGED = Path("@starter")
+_MAX_DOTS = 1_000  # In one line: tomllib is quadratic in the parts of a dotted key.
+_ADJUSTABLE = ("top_k", "coverage", "cpu_precision")  # A trained selector can take other values of these.
 
 
 class Schedule(Settings):
-    epochs: Positive = 8
-    batch_size: Positive = 32  # Over all ranks.
+    epochs: Large = 8
+    batch_size: Large = 32  # Over all ranks.
     learning_rate: float = Field(default=2e-5, gt=0)
     head_learning_rate: float | None = Field(default=None, gt=0)  # For layers that start from random.
     warmup: float = Field(default=0.1, ge=0, le=1)
-    max_steps: Positive | None = None
+    max_steps: Large | None = None
 
 
 class Runtime(Settings):
     """How a run is executed. These may change when it resumes."""
 
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    micro_batch_size: Positive = 8  # The most that a rank takes in one forward pass.
+    micro_batch_size: Large = 8  # The most that a rank takes in one forward pass.
     gradient_checkpointing: bool = False
     zero_stage: int | None = Field(default=None, ge=1, le=3)
     offload_optimizer: bool = False
     deepspeed_config: Path | None = None
-    checkpoint_steps: Positive = 500
-    keep_checkpoints: Positive = 2
+    checkpoint_steps: Large = 500
+    keep_checkpoints: Large = 2
     workers: Positive | None = None
     cache_dir: Path | None = None
 
@@ -47,14 +55,18 @@ class Runtime(Settings):
         return launched or bool(self.zero_stage or self.offload_optimizer or self.deepspeed_config)
 
 
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value or ()
+
+
 class Recipe(ModelConfig, Runtime):
-    train: str | None = None
+    train: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
     dev: str | None = None
     seed: int = Field(default=0, ge=0, lt=2**32)
     optimizer: Literal["bertadam", "adamw", "apex", "sgd"] = "bertadam"
     weight_decay: float = Field(default=0.01, ge=0)
     max_grad_norm: float = Field(default=1.0, gt=0)
-    negatives: Positive | None = None  # Distractors a question for the selector; None is all.
+    negatives: Large | None = None  # Distractors a question for the selector; None is all.
     selector_from: Path | None = None  # A finished model, whose selector is used as it is.
     selector_training: Schedule = Schedule()
     reader_training: Schedule = Schedule()
@@ -76,13 +88,16 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The values by their dotted keys."""
+    flat = {}
+    for key, value in settings.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
+    return flat
+
+
 def _extend(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Another kind of reader keeps those of the base's settings that it has too."""
-    reused = base.get("selector_from") == str(_PACKAGED) and "selector_from" not in changes
-    if reused and changes.keys() & {"selector", "selector_training", "negatives"}:
-        raise UserError(
-            "this recipe reuses the starter's selector as it is. To train one, also set selector_from=null."
-        )
     old, new = base.get("reader"), changes.get("reader")
     if isinstance(old, dict) and isinstance(new, dict):
         kind = str(new.get("kind"))
@@ -99,41 +114,117 @@ def _with_nulls(value: Any) -> Any:
     return None if value == "null" else value
 
 
-def _read(name: str, *, packaged_only: bool = False) -> dict[str, Any]:
+def _parse_toml(text: str, name: str) -> dict[str, Any]:
+    try:
+        if any(line.count(".") > _MAX_DOTS for line in text.split("\n")):
+            raise UserError(f"a line is over the limit of {_MAX_DOTS:,} dots")
+        settings = tomllib.loads(text)
+        check_nesting(settings)
+    except (ValueError, RecursionError) as error:
+        cause = TOO_DEEP if isinstance(error, RecursionError) else error
+        raise UserError(f"{name} is not a valid TOML recipe: {cause}") from None
+    return _with_nulls(settings)
+
+
+def _read(name: str, *, packaged_only: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
+    """All of a recipe's settings, and those of them that the user's own file gives."""
     packaged = {file.name.removesuffix(".toml"): file for file in (files("amgn_train") / "recipes").iterdir()}
     if name not in packaged and (packaged_only or not Path(name).is_file()):
         raise UserError(f"no recipe {name!r}: choose {', '.join(sorted(packaged))} or a TOML file")
-    try:
-        settings = tomllib.loads(packaged.get(name, Path(name)).read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise UserError(f"{name} is not valid TOML: {error}") from None
-    settings = _with_nulls(settings)
+    text = (
+        packaged[name].read_text("utf-8") if name in packaged else read_unicode(Path(name), MAX_RECIPE_BYTES)
+    )
+    settings = _parse_toml(text, name)
     base = settings.pop("extends", None)
-    return _extend(_read(str(base), packaged_only=True), settings) if base else settings
+    whole = _extend(_read(str(base), packaged_only=True)[0], settings) if base else settings
+    return whole, {} if name in packaged else settings
 
 
-def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
-    """A packaged recipe or a TOML file, with KEY=VALUE overrides. The value `null` unsets a key."""
+def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     for override in overrides:
         key, equals, text = override.partition("=")
-        if not equals:
-            raise UserError(f"--set takes KEY=VALUE, got {override!r}")
+        if not equals or key.count(".") >= MAX_NESTING:
+            raise UserError(f"--set takes KEY=VALUE, got {override!r:.80}")
         change: Any = _with_nulls(text)
         for part in reversed(key.strip().split(".")):
             change = {part: change}
-        changes = merge(changes, change)
-    try:
-        recipe = Recipe.model_validate(_extend(_read(name), changes))
-    except ValidationError as error:
-        raise UserError(f"recipe {name}: {describe(error)}") from None
+        before, changes = flatten(changes), merge(changes, change)
+        for lost, _ in before.items() - flatten(changes).items():
+            _note(f"--set gives {lost} twice, and the last is used")
+    return changes
+
+
+def _note(message: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(f"note: {printable(message)}", file=sys.stderr)
+
+
+def _with_reused_selector(recipe: Recipe, source: Path, given: set[str]) -> Recipe:
+    """Its settings replace a packaged recipe's. The user's own take effect, or else must agree with it."""
+    reused = checkpoint.load_config(source).selector
+    record = load_object(source / RUN) if (source / RUN).exists() else {}
+    theirs = flatten(record | {"selector": reused.model_dump(mode="json")})
+    ours = flatten(recipe.identity())
+    adjusted = {key for key in _ADJUSTABLE if f"selector.{key}" in given}
+    adjusted |= recipe.selector.model_fields_set & {"top_k"}  # Any recipe's reader is sized for its own.
+    for key in sorted(given - {f"selector.{key}" for key in adjusted}):
+        trains_it = key.startswith(("selector.", "selector_training.")) or key == "negatives"
+        if trains_it and (key not in theirs or theirs[key] != ours.get(key)):
+            raise UserError(
+                f"{key} cannot take effect, because the selector of {recipe.selector_from} is reused as it "
+                "was trained. To train one, also set selector_from=null."
+            )
+    selector = reused.model_copy(update=recipe.selector.model_dump(include=adjusted))
+    return recipe.model_copy(update={"selector": selector})
+
+
+def _with_absolute_folders(recipe: Recipe) -> Recipe:
+    """The saved model must find its tagger, and the encoders beneath its adapters, from any directory."""
     kind, _, tagger = recipe.graph.mentions.partition(":")
-    if tagger and Path(tagger).is_dir():  # The saved model must find it from any directory.
+    if tagger and Path(tagger).is_dir():
         graph = recipe.graph.model_copy(update={"mentions": f"{kind}:{Path(tagger).resolve()}"})
         recipe = recipe.model_copy(update={"graph": graph})
     for name in ("selector", "reader"):
         part = getattr(recipe, name)
-        if part.adapter_rank and Path(part.encoder).is_dir():  # Likewise.
+        if part.adapter_rank and Path(part.encoder).is_dir():
             located = part.model_copy(update={"encoder": str(Path(part.encoder).resolve())})
             recipe = recipe.model_copy(update={name: located})
+    return recipe
+
+
+def _note_unused(recipe: Recipe, given: set[str]) -> None:
+    for key in sorted(given):
+        if key == "selector.coverage" and recipe.selector.kind != "two-hop":
+            _note(f"{key} has no effect on the selector {recipe.selector.kind}")
+        if key.startswith("graph.") and not isinstance(recipe.reader, JointConfig):
+            _note(f"{key} has no effect on the reader {recipe.reader.kind}")
+
+
+def load_recipe(
+    name: str, overrides: Sequence[str] = (), *, train: Sequence[str] = (), dev: str | None = None
+) -> Recipe:
+    """A packaged recipe or a TOML file, with changes.
+
+    Args:
+        overrides: Each is KEY=VALUE. The value `null` unsets a key.
+        train: Replaces the recipe's training data, and drops its dev data.
+        dev: Replaces its dev data.
+    """
+    changes = _parse_overrides(overrides)
+    for key, value in {"train": train, "dev": dev}.items():
+        if value and key in changes:
+            raise UserError(f"--{key} and --set {key}= are both given. Use only --{key}.")
+        changes |= {key: value} if value else {}
+    if train:
+        changes.setdefault("dev", None)
+    settings, own = _read(name)
+    try:
+        recipe = _with_absolute_folders(Recipe.model_validate(_extend(settings, changes)))
+    except ValidationError as error:
+        raise UserError(f"recipe {name}: {describe(error)}") from None
+    given = set(flatten(merge(own, changes)))
+    if recipe.selector_source:
+        recipe = _with_reused_selector(recipe, recipe.selector_source, given)
+    _note_unused(recipe, given)
     return recipe

@@ -7,7 +7,7 @@ from typing import Any
 
 from amgn import checkpoint
 from amgn.atomic import write_text
-from amgn.config import SCRATCH, EncoderConfig
+from amgn.config import SCRATCH, EncoderConfig, JointConfig
 from amgn.data.gold import shared_convention
 from amgn.errors import UserError
 from amgn.graph.mentions import MentionFinder
@@ -28,7 +28,7 @@ _PARTS = ("selector", "reader")
 
 def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str, Any] | None:
     """Train, or carry on training, into `out`. Returns the dev scores if the recipe has dev data."""
-    if recipe.train is None:
+    if not recipe.train:
         raise UserError("this recipe names no training data: pass --train")
     # Everything that can be refused is refused before the first download.
     optimizer_class(recipe, ranks.device)
@@ -36,16 +36,19 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
         from amgn_train.zero import check_settings
 
         check_settings(recipe)
-    if recipe.selector_source:
-        recipe = recipe.model_copy(
-            update={"selector": checkpoint.load_config(recipe.selector_source).selector}
-        )
 
     files = reader_type(recipe.reader.kind).check_training_files(recipe.reader)
-    questions = Questions(str(recipe.train), limit, unique_ids=False)
+    questions = Questions(recipe.train, limit, unique_ids=False)
     dev = Questions(recipe.dev, limit, unique_ids=True) if recipe.dev else None
+    if questions.mislabelled:
+        raise UserError(f"{questions.mislabelled[0]}: no supporting fact names a paragraph of its question")
     if not questions.most_gold:
-        raise UserError(f"{recipe.train}: no supporting fact names a paragraph of its question")
+        ranks.say("note: no question has supporting facts, so this model will not learn what to cite.")
+        if not recipe.selector_source:
+            ranks.say(
+                "note: its selector stays untrained. To choose among more than selector.top_k paragraphs, "
+                "set selector_from=@starter, or add a --train file that has supporting facts."
+            )
     if questions.most_gold > min(recipe.selector.top_k, recipe.reader.most_cited or recipe.selector.top_k):
         ranks.say(
             f"note: questions need up to {questions.most_gold} paragraphs, more than this model will read or "
@@ -61,14 +64,14 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
     folder.check()
 
     with ExitStack() as stack:
-        finished = all(ranks.gather(folder.finished))
         if ranks.first:
-            encoders = {} if finished else _fetch_encoders(recipe, questions, out)
+            encoders = {} if folder.finished else _fetch_encoders(recipe, questions, out)
             stack.enter_context(folder.claim())
             for name, parts in encoders.items():
                 folder.keep_encoder(name, *parts)
-        ranks.wait()
-        if finished:
+        # Only now that the folder is ours: another job may have finished while we waited for it.
+        if ranks.gather(folder.finished)[0]:
+            checkpoint.load_config(out)  # A damaged model is not finished, and its checkpoints must stay.
             ranks.say(f"{out} is already finished")
         else:
             Training(recipe, Preparation(questions, recipe), folder, ranks).run()
@@ -85,7 +88,8 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
 
 def _fetch_encoders(recipe: Recipe, questions: Questions, out: Path) -> dict[str, tuple[Any, Any]]:
     """The configurations and tokenizers that `out` lacks. A wrong name fails before `out` is claimed."""
-    MentionFinder(recipe.graph.mentions)
+    if isinstance(recipe.reader, JointConfig):
+        MentionFinder(recipe.graph.mentions)
     found = {}
     for name in _PARTS:
         if (out / name).exists():

@@ -20,7 +20,7 @@ from amgn.readers import reader_type
 from amgn.selectors import SELECTORS, Selector
 from amgn_kernels import backend_for
 from amgn_train import inference
-from amgn_train.checkpoints import Checkpoints
+from amgn_train.checkpoints import Checkpoints, is_whole
 from amgn_train.engine import DTYPES
 from amgn_train.folder import RunFolder
 from amgn_train.loop import Stage, fit
@@ -41,12 +41,12 @@ class Training:
         self._once("selector", self.selector_file, self._train_selector)
         weights = self._train_reader(self._choose_paragraphs())
         if self.ranks.first:
-            checkpoint.save_model(self.folder.path, self.recipe, load_file(self.selector_file) | weights)
+            checkpoint.save_model(self.folder.path, self.recipe, _load(self.selector_file) | weights)
         self.ranks.wait()
         self.ranks.say(f"saved the model in {self.folder.path}")
 
     def _once(self, name: str, path: Path, train: Callable[[], dict[str, torch.Tensor]]) -> None:
-        if all(self.ranks.gather(path.exists())):
+        if is_whole(path, self.ranks):
             self.ranks.say(f"{name}: already finished")
             return
         weights = train()
@@ -71,8 +71,9 @@ class Training:
         return selector
 
     def _train_selector(self) -> dict[str, torch.Tensor]:
-        if self.recipe.selector_source:
-            state = saved_state(self._selector(self.recipe.selector_source / checkpoint.WEIGHTS))
+        source = self.recipe.selector_source
+        if source or not self.preparation.questions.most_gold:
+            state = saved_state(self._selector(source and source / checkpoint.WEIGHTS))
             return {f"selector.{name}": value.detach() for name, value in state.items()}
         pairs, selector = self.preparation.pairs(self.tokenizers["selector"]), self._selector(None)
         return self._fit(
@@ -108,7 +109,7 @@ class Training:
             learnt[part] = path
         weights = self._train_part(kind.parts[-1], chosen, learnt)
         for path in learnt.values():
-            weights |= load_file(path)
+            weights |= _load(path)
         return weights
 
     def _train_part(
@@ -126,7 +127,7 @@ class Training:
         lesson = reader.lesson(part, self.tokenizers["reader"])
         rows = self.preparation.features(lesson, self.tokenizers["reader"], chosen, list(learnt.values()))
         if not len(rows.table):
-            raise UserError(f"{recipe.train} has too few questions to train {name}")
+            raise UserError(f"{', '.join(recipe.train)} has too few questions to train {name}")
         if "dropped" in rows.table.column_names:
             self.ranks.say(report_dropped(rows.table["dropped"].to_pylist()))
         model = reader.get_submodule(part)
@@ -135,6 +136,12 @@ class Training:
         return self._fit(
             Stage(name, model, schedule, rows.lengths(), lambda at: lesson.collate(rows.take(at), device))
         )
+
+
+def _load(path: Path) -> dict[str, torch.Tensor]:
+    """An earlier stage's weights, which have lain on disk while the later ones trained."""
+    checkpoint.verify_tensors(path)
+    return load_file(path)
 
 
 def _stage_name(part: str) -> str:

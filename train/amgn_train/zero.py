@@ -1,6 +1,5 @@
 """The DeepSpeed ZeRO engine. No other module imports DeepSpeed."""
 
-import json
 import logging
 import os
 from pathlib import Path
@@ -14,9 +13,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from amgn.errors import UserError
+from amgn.json_text import load_object
 from amgn_train.engine import FP16_HOPELESS, INITIAL_LOSS_SCALE, LOSS_SCALE_WINDOW
 from amgn_train.ranks import Ranks
-from amgn_train.recipe import Recipe, merge
+from amgn_train.recipe import Recipe, flatten, merge
 
 _DEFAULT_STAGE = 2
 _OWNED = ("optimizer", "scheduler")
@@ -34,22 +34,26 @@ def _users_config(recipe: Recipe) -> dict[str, Any]:
     path = recipe.deepspeed_config
     if path is None:
         return {}
-    try:
-        config = _without_auto(json.loads(path.read_bytes()))
-    except (ValueError, AttributeError) as error:
-        raise UserError(f"{path} is not a DeepSpeed JSON object: {error}") from None
+    config = _without_auto(load_object(path))
     if clashes := [key for key in (*_OWNED, *_BATCH) if key in config]:
         raise UserError(
             f"{path} sets {', '.join(clashes)}, which the recipe decides. Remove them, and use --set."
         )
+    theirs = flatten(config)
     for precision in ("fp16", "bf16"):
-        if config.get(precision, {}).get("enabled") not in (None, precision == recipe.precision):
+        if theirs.get(f"{precision}.enabled") not in (None, precision == recipe.precision):
             raise UserError(f"{path} disagrees with precision={recipe.precision} about {precision}")
-    if recipe.zero_stage and config.get("zero_optimization", {}).get("stage") not in (
-        None,
-        recipe.zero_stage,
+    for setting, key, wanted in (
+        ("zero_stage", "zero_optimization.stage", recipe.zero_stage),
+        ("max_grad_norm", "gradient_clipping", recipe.max_grad_norm),
+        (
+            "offload_optimizer",
+            "zero_optimization.offload_optimizer.device",
+            recipe.offload_optimizer and "cpu",
+        ),
     ):
-        raise UserError(f"{path} disagrees with zero_stage={recipe.zero_stage}")
+        if wanted and setting in recipe.model_fields_set and theirs.get(key) not in (None, wanted):
+            raise UserError(f"{path} disagrees with {setting}={getattr(recipe, setting)}")
     return config
 
 
