@@ -9,6 +9,15 @@ def _pack(relations: tuple[int, ...]) -> tuple[int, int]:
     return sum(bit << 3 * r for r, bit in enumerate(relations)), sum(1 << bit for bit in relations)
 
 
+def drop_threshold(dropout: float) -> int:
+    """A link is dropped when 24 random bits fall below this."""
+    return round(dropout * 2**24)
+
+
+def keep_scale(dropout: float) -> float:
+    return 1 / (1 - dropout) if dropout < 1 else 0.0
+
+
 class Options(NamedTuple):
     relations: tuple[int, ...]  # The bit of the edge mask for each row of scores.
     slope: float
@@ -26,9 +35,8 @@ class Options(NamedTuple):
 
     @property
     def drop_threshold(self) -> int:
-        """A link is dropped when 24 random bits fall below this."""
-        return round(self.dropout * 2**24)
+        return drop_threshold(self.dropout)
 
     @property
     def keep_scale(self) -> float:
-        return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
+        return keep_scale(self.dropout)

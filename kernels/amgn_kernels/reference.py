@@ -25,6 +25,11 @@ def dropout_mask(seed: Tensor, shape: Sequence[int], threshold: int) -> Tensor:
     node = torch.arange(nodes, device=seed.device)
     link = ((node[:, None] << 16) + node) * 8 + torch.arange(relations, device=seed.device)[:, None, None]
     plane = torch.arange(graphs * heads, device=seed.device).view(graphs, heads, 1, 1, 1)
+    return kept_links(seed, plane, link, threshold)
+
+
+def kept_links(seed: Tensor, plane: Tensor, link: Tensor, threshold: int) -> Tensor:
+    """Whether dropout keeps each numbered link of each numbered head. The two broadcast together."""
     stream = _mix((_mix(plane) + seed) & _WORD)
     return _mix(_mix(link & _WORD) ^ stream) >> 8 >= threshold
 

@@ -16,12 +16,12 @@ from amgn_kernels.options import Options
 LIBRARIES = Path(__file__).parent
 
 
-def _fields(*groups: tuple[str, Any]) -> list[tuple[str, Any]]:
+def fields(*groups: tuple[str, Any]) -> list[tuple[str, Any]]:
     return [(name, kind) for names, kind in groups for name in names.split()]
 
 
 class Problem(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         ("edges", c_void_p),
         ("graphs nodes dim relations packed_relations dtype", c_int32),
         ("slope", c_float),
@@ -29,18 +29,18 @@ class Problem(Structure):
 
 
 class Update(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         ("problem", Problem),
         ("nodes score_weight proj_weight fired out grad_nodes grad_score_weight grad_proj_weight", c_void_p),
     )
 
 
 class Rows(Structure):
-    _fields_ = _fields(("data", c_void_p), ("graph head relation node", c_int64))
+    _fields_ = fields(("data", c_void_p), ("graph head relation node", c_int64))
 
 
 class Attention(Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         ("problem", Problem),
         ("heads value_planes by_sender", c_int32),
         ("drop_threshold", c_uint32),

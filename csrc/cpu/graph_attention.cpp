@@ -1,0 +1,312 @@
+// graph_attention, forward and backward. Each pass writes either edges or nodes, so none needs atomics.
+#include <limits>
+
+#include "edge_passes.h"
+#include "pages.h"
+
+namespace {
+
+constexpr int64_t kWorkPerThread = 1 << 16;  // In floats read. Less than this is not worth waking a thread for.
+
+int useful_threads(const GraphAttention& a, int threads) {
+  const int64_t work = (a.senders.edges + a.receivers.nodes) * a.heads * std::max<int64_t>(a.value_dim, kLanes);
+  return std::clamp<int64_t>(work / kWorkPerThread, 1, threads);
+}
+
+// The "owner" of an edge is the end whose softmax it joins. Queries belong to owners, and keys to the other ends.
+class Passes {
+ public:
+  Passes(const GraphAttention& a, int most_threads)
+      : a(a),
+        threads(useful_threads(a, most_threads)),
+        edges(a.senders.edges),
+        heads(a.heads),
+        slope(a.slope),
+        senders(a.senders),
+        receivers(a.receivers),
+        owners(a.by_sender ? senders : receivers),
+        others(a.by_sender ? receivers : senders),
+        key_heads(heads, a.key_dim),
+        value_heads(heads, a.value_dim),
+        key_terms(a, a.edge_key, key_heads.width, threads),
+        value_terms(a, a.edge_value, value_heads.width, threads),
+        query{a.query, owners.grouping.node},
+        key{a.key, others.grouping.node},
+        value{a.value, a.senders.node},
+        grad_out{a.grad_out, a.receivers.node},
+        query_score(query),
+        key_score(key),
+        per_owner(owners.grouping.nodes * heads),
+        rescaled(a.seed || a.edge_scale),
+        coefficients(rescaled ? edges * heads : 0) {
+    if (a.score == kAdditive && a.score_weight) score_nodes();
+    Attention drawn{};
+    drawn.seed = a.seed, drawn.drop_threshold = a.drop_threshold, drawn.keep_scale = a.keep_scale;
+    for (int64_t h = 0; h < heads && rescaled; ++h) dropouts.emplace_back(drawn, h);
+  }
+
+  void forward() {
+    float* weights = a.weights;
+    prefer_huge_pages(weights, edges * heads * sizeof(float));
+    prefer_huge_pages(a.out, a.receivers.nodes * value_heads.width * sizeof(float));
+    each_range(edges, threads, [&](int64_t first, int64_t last) { write_scores(first, last); });
+
+    // A finite start leaves zeros, not NaN, where all of a node's scores are minus infinity.
+    reduce_scalars(owners, weights, heads, std::numeric_limits<float>::lowest(), per_owner, threads,
+                   [](auto most, auto score) { return score > most ? score : most; });
+    each_range(edges, threads, [&](int64_t first, int64_t last) {
+      update(weights, first, last, [](auto score, auto most, auto) { return score - most; });
+      for (int64_t at = first * heads; at < last * heads; at += kLanes) {
+        const Lanes lanes(last * heads - at);
+        lanes.store(weights + at, exp_nonpositive(lanes.load(weights + at)));
+      }
+    });
+    sum_scalars(owners, weights, heads, per_owner, threads);
+    each_range(edges, threads, [&](int64_t first, int64_t last) {
+      // The largest score adds 1 to a sum, so a sum below 1 is 0.
+      update(weights, first, last, [](auto power, auto total, auto) { return power / (total < 1.f ? 1.f : total); });
+      if (rescaled) rescale(weights, coefficients, first, last);
+    });
+    weighted_sums(receivers, value_heads, message_weights(), value, &value_terms, a.out, false, threads);
+  }
+
+  void backward() {
+    const Buffer<float> own_grads(a.grad_edge_bias ? 0 : edges * heads);
+    float* grads = a.grad_edge_bias ? a.grad_edge_bias : own_grads;
+    prefer_huge_pages(grads, edges * heads * sizeof(float));
+    score_gradients(grads);
+
+    if (a.grad_value)
+      weighted_sums(senders, value_heads, message_weights(), grad_out, nullptr, a.grad_value,
+                    is_written(a.grad_value, a.senders.nodes * value_heads.width), threads);
+    if (a.score == kAdditive) {
+      additive_gradients(owners, grads, a.query, 0, a.grad_query);
+      additive_gradients(others, grads, a.key, key_heads.width, a.grad_key);
+    } else {
+      // The bias lies outside the scale, so its gradient must stay as it is.
+      const Buffer<float> copy(a.scale != 1 && a.grad_edge_bias ? edges * heads : 0);
+      if (a.scale != 1) {
+        float* scaled = a.grad_edge_bias ? copy : grads;
+        each_range(edges, threads, [&, scale = float(a.scale)](int64_t first, int64_t last) {
+          for (int64_t at = first * heads; at < last * heads; ++at) scaled[at] = grads[at] * scale;
+        });
+        grads = scaled;
+      }
+      vector_gradients(grads);
+      if (key_terms && (a.grad_edge_key || a.grad_edge_attr)) key_term_gradients(grads);
+    }
+    if (value_terms && !shared_terms() && (a.grad_edge_value || a.grad_edge_attr))
+      edge_term_gradients(a, value_terms, a.grad_edge_value, bool(key_terms), threads,
+                          [&](int64_t first, int count, float* rows) { add_value_term_gradients(first, count, rows, false); });
+  }
+
+ private:
+  // The additive score's two halves, for each node.
+  void score_nodes() {
+    node_scores.emplace((owners.grouping.nodes + others.grouping.nodes) * heads);
+    float* out = *node_scores;
+    for (End* end : {&query_score, &key_score}) {
+      const bool is_query = end == &query_score;
+      const int64_t nodes = (is_query ? owners : others).grouping.nodes;
+      const float* weight = a.score_weight + (is_query ? 0 : key_heads.width);
+      each_range(nodes, threads, [&, matrix = end->matrix](int64_t first, int64_t last) {
+        head_sums(key_heads, last - first, out + first * heads,
+                  [&](auto read, int b) { return read(matrix[std::min(first + b, last - 1)]) * read(weight); });
+      });
+      end->matrix = {out, heads};
+      out += nodes * heads;
+    }
+  }
+
+  // Calls visit(Pack{}, edge, head, offset into edges' scalars) on packs of heads.
+  template <class Visit>
+  void each_scalar(int64_t first, int64_t last, Visit visit) const {
+    with_head_pack(heads, [&, heads = heads](auto pack) {
+      for (int64_t h = 0; h < heads; h += kFloats<decltype(pack)>)
+        for (int64_t e = first; e < last; ++e) visit(pack, e, h, e * heads + h);
+    });
+  }
+
+  // Replaces each scalar by change(it, its owner's entry of `per_owner`, the edge's weight).
+  template <class Change>
+  void update(float* scalars, int64_t first, int64_t last, Change change) const {
+    const End owner{{per_owner, heads}, owners.grouping.node};
+    each_scalar(first, last, [=, weights = a.weights](auto pack, int64_t e, int64_t h, int64_t at) {
+      using Pack = decltype(pack);
+      store<Pack>(scalars + at, change(load<Pack>(scalars + at), load<Pack>(owner[e] + h), load<Pack>(weights + at)));
+    });
+  }
+
+  // Calls visit(the additive score before its LeakyReLU, offset into edges' scalars).
+  template <class Visit>
+  void each_additive_score(int64_t first, int64_t last, Visit visit) const {
+    each_scalar(first, last, [=, own = query_score, other = key_score, bias = a.edge_bias](auto pack, int64_t e, int64_t h, int64_t at) {
+      using Pack = decltype(pack);
+      const Pack score = load<Pack>(own[e] + h) + load<Pack>(other[e] + h);
+      visit(bias ? score + load<Pack>(bias + at) : score, at);
+    });
+  }
+
+  void write_scores(int64_t first, int64_t last) const {
+    float* scores = a.weights;
+    if (a.score == kAdditive) {
+      each_additive_score(first, last, [scores, slope = slope](auto z, int64_t at) { store(scores + at, z > 0.f ? z : z * slope); });
+    } else {
+      edge_products(key_heads, query, key, key_terms, a.score_weight, slope, first, last, scores);
+      const float scale = a.scale, *bias = a.edge_bias;
+      if (scale != 1 || bias)
+        for (int64_t at = first * heads; at < last * heads; ++at) scores[at] = scores[at] * scale + (bias ? bias[at] : 0.f);
+    }
+    for (int64_t e = first; e < std::min(last, a.replaced_loops); ++e)
+      if (query.node[e] == key.node[e]) std::fill_n(scores + e * heads, heads, -std::numeric_limits<float>::infinity());
+  }
+
+  // Applies dropout and edge_scale.
+  void rescale(const float* from, float* to, int64_t first, int64_t last) const {
+    float factors[kTaskEdges];
+    for (int64_t h = 0; h < heads; ++h) {
+      const Dropout dropout = dropouts[h];
+      for (int64_t e = first; e < last; ++e) factors[e - first] = dropout(e, 0, 0);
+      if (a.edge_scale)
+        for (int64_t e = first; e < last; ++e) factors[e - first] *= a.edge_scale[e];
+      for (int64_t e = first; e < last; ++e) to[e * heads + h] = from[e * heads + h] * factors[e - first];
+    }
+  }
+
+  const float* message_weights() const { return rescaled ? coefficients : a.weights; }
+
+  // The gradient of the scores, and for additive ones that of the sum inside the LeakyReLU.
+  void score_gradients(float* grads) {
+    each_range(edges, threads, [&](int64_t first, int64_t last) {
+      edge_products(value_heads, grad_out, value, value_terms, nullptr, 0, first, last, grads);
+      if (rescaled) rescale(grads, grads, first, last), rescale(a.weights, coefficients, first, last);
+      const float *direct = a.grad_weights, *weights = a.weights;
+      for (int64_t at = first * heads; at < last * heads; ++at) grads[at] = (grads[at] + (direct ? direct[at] : 0.f)) * weights[at];
+    });
+    sum_scalars(owners, grads, heads, per_owner, threads);
+    each_range(edges, threads, [&](int64_t first, int64_t last) {
+      update(grads, first, last, [](auto grad, auto total, auto weight) { return grad - weight * total; });
+      if (a.score == kAdditive)
+        each_additive_score(first, last, [grads, slope = slope](auto z, int64_t at) {
+          const auto grad = load<decltype(z)>(grads + at);
+          store(grads + at, z > 0.f ? grad : grad * slope);
+        });
+    });
+  }
+
+  // Whether an earlier pass has written this gradient, so that the next must add to it.
+  bool is_written(float* grad, int64_t floats) {
+    if (std::count(written.begin(), written.end(), grad)) return true;
+    written.push_back(grad);
+    prefer_huge_pages(grad, floats * sizeof(float));
+    return false;
+  }
+
+  // For one end, whose half of score_weight starts at `offset`.
+  void additive_gradients(const NodeTasks& tasks, const float* grads, Matrix input, int64_t offset, float* grad_input) {
+    if (!grad_input && !a.grad_score_weight) return;
+    const int64_t nodes = tasks.grouping.nodes, width = key_heads.width;
+    const bool add = grad_input && is_written(grad_input, nodes * width);
+    if (!a.score_weight && !add) return sum_scalars(tasks, grads, heads, grad_input, threads);
+    const Buffer<float> sums(nodes * heads);
+    sum_scalars(tasks, grads, heads, sums, threads);
+    if (!a.score_weight) {
+      for (int64_t at = 0; at < nodes * heads; ++at) grad_input[at] += sums[at];
+      return;
+    }
+    const float* weight = a.score_weight + offset;
+    float* grad_weight = a.grad_score_weight ? a.grad_score_weight + offset : nullptr;
+    PartialSums(nodes, 1, width).run(grad_weight, threads, [&](int64_t first, int64_t last, float* partial) {
+      for (int64_t start = first; start < last; start += 8)
+        for (const Slot slot : key_heads.slots) {
+          const Vec direction = slot.lanes.load(weight + slot.column);
+          Vec total{};
+          for (int64_t n = start; n < std::min(start + 8, last); ++n) {
+            const float grad = sums[n * heads + slot.head];
+            total += grad * slot.lanes.load(input[n] + slot.column);
+            if (grad_input) finish(slot, grad * direction, grad_input + n * width, add);
+          }
+          finish(slot, total, partial, true);
+        }
+    });
+  }
+
+  void vector_gradients(const float* grads) {
+    const int64_t query_floats = owners.grouping.nodes * key_heads.width;
+    // GATv2's weight gets its gradient in the queries' pass, which must then run even if they need none.
+    const Buffer<float> unwanted(a.grad_score_weight && !a.grad_query ? query_floats : 0);
+    if (a.grad_query || a.grad_score_weight) {
+      float* out = a.grad_query ? a.grad_query : unwanted;
+      const bool add = is_written(out, query_floats);
+      if (a.score == kDot)
+        weighted_sums(owners, key_heads, grads, key, &key_terms, out, add, threads);
+      else
+        gatv2_sums(owners, key_heads, grads, a.query, key, key_terms, a.score_weight, slope, out, add, a.grad_score_weight, threads);
+    }
+    if (!a.grad_key) return;
+    const bool add = is_written(a.grad_key, others.grouping.nodes * key_heads.width);
+    if (a.score == kDot)
+      weighted_sums(others, key_heads, grads, query, nullptr, a.grad_key, add, threads);
+    else
+      gatv2_sums(others, key_heads, grads, a.key, query, key_terms, a.score_weight, slope, a.grad_key, add, nullptr, threads);
+  }
+
+  bool shared_terms() const {
+    return a.edge_key == a.edge_value && a.grad_edge_key == a.grad_edge_value && a.key_dim == a.value_dim;
+  }
+
+  void key_term_gradients(const float* grads) const {
+    edge_term_gradients(a, key_terms, a.grad_edge_key, false, threads, [&](int64_t first, int count, float* rows) {
+      const float* terms[kBatch];
+      if (a.score == kGatv2) key_terms.look_up(count, [&](int b) { return first + b; }, terms);
+      for (const Slot slot : key_heads.slots) {
+        const auto read = [&](const float* row) { return slot.lanes.load(row + slot.column); };
+        for (int b = 0; b < count; ++b) {
+          const int64_t e = first + b;
+          Vec slopes = read(query[e]);
+          if (a.score == kGatv2) {
+            const Vec weight = read(a.score_weight);
+            slopes = slopes + read(key[e]) + read(terms[b]) > 0.f ? weight : weight * slope;
+          }
+          finish(slot, grads[e * heads + slot.head] * slopes, rows + b * key_terms.format.stride, false);
+        }
+      }
+      if (shared_terms()) add_value_term_gradients(first, count, rows, true);
+    });
+  }
+
+  void add_value_term_gradients(int64_t first, int count, float* rows, bool add) const {
+    const float* weights = message_weights() + first * heads;
+    for (const Slot slot : value_heads.slots)
+      for (int b = 0; b < count; ++b)
+        finish(slot, weights[b * heads + slot.head] * slot.lanes.load(grad_out[first + b] + slot.column),
+               rows + b * value_terms.format.stride, add);
+  }
+
+  const GraphAttention& a;
+  const int threads;
+  const int64_t edges, heads;
+  const float slope;
+  const NodeTasks senders, receivers;
+  const NodeTasks &owners, &others;
+  const Heads key_heads, value_heads;
+  const EdgeTerms key_terms, value_terms;
+  const End query, key, value, grad_out;
+  End query_score, key_score;
+  std::optional<Buffer<float>> node_scores;
+  const Buffer<float> per_owner;  // (owners, heads): the latest maximum or sum
+  const bool rescaled;
+  const Buffer<float> coefficients;  // (edges, heads): the weights after dropout and edge_scale
+  std::vector<Dropout> dropouts;
+  std::vector<float*> written;
+};
+
+}  // namespace
+
+AMGN_EXPORT int amgn_graph_attention_forward(const GraphAttention* arguments, int threads) {
+  return status_of([&] { Passes(*arguments, threads).forward(); });
+}
+
+AMGN_EXPORT int amgn_graph_attention_backward(const GraphAttention* arguments, int threads) {
+  return status_of([&] { Passes(*arguments, threads).backward(); });
+}

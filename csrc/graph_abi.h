@@ -1,0 +1,65 @@
+// The C ABI of graph_attention. amgn_kernels/backends/cpp_graph.py mirrors these structs.
+#pragma once
+
+#include "abi.h"
+
+// Copies an edge_index to int32, and appends a self loop for each of the first `loops` nodes.
+struct EdgeCopy {
+  const int64_t* edge_index;  // (2, edges), contiguous
+  int32_t* ends;              // (2, edges + loops): senders, then receivers
+  int64_t edges, loops, senders, receivers;
+  int64_t compare;  // Write nothing, and only find out whether `ends` is still a copy of `edge_index`.
+  int64_t failed;   // The result: an index is out of range, or the comparison found a change.
+};
+
+// The edges, grouped by the node at one of their ends.
+struct Grouping {
+  const int32_t* node;  // (edges,): that end of each edge
+  int32_t* starts;      // (nodes + 1,): where each node's edges start in `order`
+  int32_t* order;       // (edges,): edge numbers, ascending for each node
+  int64_t nodes, edges;
+};
+
+enum Score : int64_t { kAdditive, kGatv2, kDot };
+
+// Rows of heads x channels floats.
+struct Matrix {
+  const float* data;
+  int64_t stride;
+
+  const float* operator[](int64_t row) const { return data + row * stride; }
+};
+
+// Pointers to what a call lacks, and to gradients that it does not need, are null. Only a Matrix has a stride.
+// Inputs that are one tensor may share one gradient, which then receives the sum.
+struct GraphAttention {
+  Grouping senders, receivers;  // Going forward, `senders` needs `starts` and `order` only with `by_sender`.
+  int64_t replaced_loops;       // Self loops among this many first edges are ignored.
+  int64_t heads, key_dim, value_dim;
+  Score score;
+  int64_t by_sender;
+  double slope, scale;
+  int64_t drop_threshold;
+  double keep_scale;
+  const int64_t* seed;
+
+  Matrix query, key, value;
+  const float* score_weight;  // (heads, key_dim) for kGatv2, and (2, heads, key_dim) for kAdditive
+  const float* edge_bias;     // (edges, heads)
+  const float* edge_scale;    // (edges,)
+  // An edge's term is its own row of these, or row edge_type[edge], or edge_attr[edge] times all rows.
+  const void *edge_key, *edge_value;
+  const int64_t* edge_type;  // (edges,), in range
+  const float* edge_attr;    // (edges, table_rows)
+  int64_t table_rows;
+  int64_t edge_dtype;  // Of edge_key, edge_value and their gradients. Tables are float32.
+
+  float* weights;  // (edges, heads): the softmax, which the forward pass writes and the backward pass reads
+  float* out;      // (receivers, heads x value_dim)
+
+  Matrix grad_out;
+  const float* grad_weights;
+  float *grad_query, *grad_key, *grad_value, *grad_score_weight, *grad_edge_bias;
+  void *grad_edge_key, *grad_edge_value;
+  float* grad_edge_attr;
+};
