@@ -1,65 +1,97 @@
-"""Fuse a small PyG model, train both forms alike, and compare: `python -m bench.fuse_example`."""
+"""Train a small reader shaped like QA-GNN with and without `fuse`: `python -m bench.fuse_example`.
+
+Each answer choice has a knowledge subgraph, whose first node stands for the question. The task is synthetic:
+the right choice is the one whose first node receives an edge of relation 0.
+"""
 
 import copy
-import logging
 import statistics
 import time
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch_geometric.data import Batch, Data
-from torch_geometric.nn import GATConv, RGATConv
+from torch.nn import functional as F
 
 import amgn_kernels
+from bench import layer_graphs
+from bench.reader_layers import GATConvE, edge_encoder
+
+CONCEPTS, NODE_TYPES, RELATIONS, CHOICES = 1000, 4, 38, 4
 
 
-class Model(nn.Module):
-    def __init__(self) -> None:
+class Batch(NamedTuple):
+    concepts: Tensor  # (questions, choices, nodes)
+    node_type: Tensor  # (all nodes,)
+    edge_index: Tensor
+    edge_type: Tensor
+    answers: Tensor  # (questions,)
+
+
+class Reader(nn.Module):
+    def __init__(self, dim: int, depth: int = 3) -> None:
         super().__init__()
-        self.typed = RGATConv(32, 16, num_relations=3, heads=4)
-        self.plain = GATConv(64, 16, heads=4)
-        self.head = nn.Linear(64, 2)
+        self.concepts, self.node_types = nn.Embedding(CONCEPTS, dim), nn.Embedding(NODE_TYPES, dim)
+        encoder = edge_encoder(dim, NODE_TYPES, RELATIONS)
+        self.layers = nn.ModuleList(GATConvE(dim, NODE_TYPES, RELATIONS, encoder) for _ in range(depth))
+        self.score = nn.Linear(2 * dim, 1, bias=False)
 
-    def forward(self, graphs: Batch) -> Tensor:
-        x = self.typed(graphs.x, graphs.edge_index, graphs.edge_type).relu()
-        return self.head(self.plain(x, graphs.edge_index).relu())
-
-
-def random_graph(nodes: int = 50) -> Data:
-    """A node's label is the sign of its neighbours' summed first feature."""
-    x, linked = torch.randn(nodes, 32), torch.rand(nodes, nodes) < 0.12
-    edge_index = linked.nonzero().T
-    labels = (linked.T.float() @ x[:, 0] > 0).long()
-    return Data(x=x, edge_index=edge_index, edge_type=torch.randint(3, edge_index.shape[1:]), y=labels)
+    def forward(self, batch: Batch) -> Tensor:
+        """(questions, choices) logits."""
+        x, extra = self.concepts(batch.concepts.flatten()), self.node_types(batch.node_type)
+        for layer in self.layers:
+            x = x + F.gelu(layer(x, batch.edge_index, batch.edge_type, batch.node_type, extra))
+        x = x.view(*batch.concepts.shape, -1)
+        return self.score(torch.cat([x[:, :, 0], x.mean(2)], 2))[..., 0]
 
 
-def main(steps: int = 30) -> None:
-    logging.basicConfig(level=logging.INFO, format="%(message)s")
+def random_batch(questions: int, nodes: int) -> Batch:
+    graph = layer_graphs.batch([nodes] * questions * CHOICES, layer_graphs.with_hubs(10, 0.7), RELATIONS - 1)
+    answers = torch.randint(CHOICES, (questions,))
+    marked = (torch.arange(questions) * CHOICES + answers).repeat_interleave(8) * nodes
+    clues = torch.stack([marked + torch.randint(1, nodes, marked.shape), marked])
+    return Batch(
+        torch.randint(CONCEPTS, (questions, CHOICES, nodes)),
+        torch.randint(NODE_TYPES, (graph.nodes,)),
+        torch.cat([graph.edge_index, clues], 1),
+        F.pad(graph.edge_type + 1, (0, len(marked))),
+        answers,
+    )
+
+
+def main(steps: int = 30, questions: int = 4, nodes: int = 200, dim: int = 100) -> None:
     torch.manual_seed(0)
-    graphs = Batch.from_data_list([random_graph() for _ in range(32)])
-    original = Model()
+    original = Reader(dim)
     fused = amgn_kernels.fuse(copy.deepcopy(original))  # The one line to add.
 
     models = {"original": original, "fused": fused}
-    optimizers = {name: torch.optim.SGD(model.parameters(), lr=0.5) for name, model in models.items()}
+    optimizers = {name: torch.optim.SGD(model.parameters(), lr=0.01) for name, model in models.items()}
     seconds: dict[str, list[float]] = {name: [] for name in models}
-    losses = {}
+    losses: dict[str, list[float]] = {name: [] for name in models}
     for _ in range(steps):
+        batch = random_batch(questions, nodes)
         for name, model in models.items():
             start = time.perf_counter()
-            losses[name] = nn.functional.cross_entropy(model(graphs), graphs.y)
+            loss = F.cross_entropy(model(batch), batch.answers)
             optimizers[name].zero_grad()
-            losses[name].backward()
+            loss.backward()
             optimizers[name].step()
             seconds[name].append(time.perf_counter() - start)
+            losses[name].append(loss.item())
 
+    print(amgn_kernels.fusion_report(fused), end="\n\n")
     medians = {name: statistics.median(taken) for name, taken in seconds.items()}
     for name in models:
+        first, last = statistics.mean(losses[name][:5]), statistics.mean(losses[name][-5:])
         print(
-            f"{name}: loss {losses[name].item():.6f} after {steps} steps, {1e3 * medians[name]:.1f} ms a step"
+            f"{name}: loss {first:.4f} at first and {last:.4f} at last, {1e3 * medians[name]:.0f} ms per step"
         )
-    print(f"largest difference in outputs: {(original(graphs) - fused(graphs)).abs().max().item():.1e}")
-    print(f"speed-up: {medians['original'] / medians['fused']:.1f}x")
+    batch = random_batch(4 * questions, nodes)
+    with torch.no_grad():
+        theirs, ours = (model.eval()(batch) for model in models.values())
+    print(f"same answer to new questions: {int((theirs.argmax(1) == ours.argmax(1)).sum())} of {len(ours)}")
+    print(f"largest difference in outputs: {(theirs - ours).abs().max().item():.1e}")
+    print(f"speed-up of the whole step: {medians['original'] / medians['fused']:.1f}x")
 
 
 if __name__ == "__main__":

@@ -1,138 +1,177 @@
-"""Other libraries' layers before and after `fuse`, with backward. Every call converts its edges."""
+"""Other libraries' layers before and after `fuse`. Whole layers are timed, and every call sorts its edges."""
 
-import copy
-from collections.abc import Callable
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import pytest
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
-from amgn_kernels import fuse, unpack_edges
 from amgn_kernels.bench.results import Results
-from amgn_kernels.bench.timing import DEVICE, Timing, interleave, peak_megabytes
+from amgn_kernels.bench.timing import DEVICE
+from bench import layer_graphs
+from bench.layer_cases import MODES, Form, measure, original_and_fused, pyg_arguments, pyg_layer
+from bench.layer_graphs import Graph
 from bench.pair_layers import GATSelfAttention, factorised
 
-_FEATURES, _HEADS, _RELATIONS = 128, 4, 6
-_TOLERANCE = 1e-3  # A LeakyReLU that rounding flips moves a gradient by more than float32's precision.
-
-Form = tuple[nn.Module, Callable[[], Tensor]]
-
-
-def _compare(
-    results: Results, benchmark: Any, layer: str, source: str, x: Tensor, forms: dict[str, Form]
-) -> tuple[dict[str, Timing], dict[str, float]]:
-    """`forms` holds "fused" and "original", each with the module whose parameters it uses."""
-    upstream = torch.randn_like(forms["original"][1]())
-
-    def run(module: nn.Module, forward: Callable[[], Tensor]) -> list[Tensor]:
-        out = forward()
-        grads = torch.autograd.grad(out, [x, *module.parameters()], upstream, allow_unused=True)
-        return [out.detach(), *(grad for grad in grads if grad is not None)]
-
-    runs: dict[str, Any] = {name: partial(run, *form) for name, form in forms.items()}
-    expected = runs["original"]()
-    errors = {
-        name: max(
-            float((got - want).norm() / want.norm().clamp(min=1))
-            for got, want in zip(go(), expected, strict=True)
-        )
-        for name, go in runs.items()
-    }
-    assert all(error < _TOLERANCE for error in errors.values()), errors
-    timings = interleave(runs, benchmark, budget=6.0)
-    peaks = {name: peak_megabytes(go) for name, go in runs.items()}
-    for name, timing in timings.items():
-        results.add(
-            "layers",
-            layer=layer,
-            source=source,
-            form=name,
-            **timing._asdict(),
-            peak_mb=peaks[name],
-            error=errors[name],
-        )
-    return timings, peaks
+_LAYERS = ("GATConv", "GATv2Conv", "TransformerConv", "RGATConv", "DenseGATConv")
+_WIDTHS = {"narrow": (16, 1, 16), "wide": (128, 4, 32)}  # Input features, heads, and channels of a head.
+_SECONDS = 0.4  # For each point, beyond the least number of rounds.
+_SMALL_NODES = 100  # Such a graph gets a compilation of its own, which starts no threads.
+_NOISE_MB = 0.5  # Resident memory is not measured more finely than this.
 
 
-def _at_least(results: Results, layer: str, timings: dict[str, Timing], form: str, target: float) -> None:
-    if DEVICE.type == "cpu":
-        results.at_least(f"{layer}, {form} / fused", timings[form].ms / timings["fused"].ms, target)
-
-
-def _as_pyg(edges: Tensor, *, typed: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Features, edge_index and edge_type, without the padding nodes, which PyG would not have."""
-    real = edges.any(2)
-    number = real.flatten().cumsum(0).view_as(real) - 1
-    linked = unpack_edges(edges, range(_RELATIONS)) if typed else (edges != 0)[:, None]
-    graph, kind, receiver, sender = linked.nonzero().unbind(1)
-    edge_index = torch.stack([number[graph, sender], number[graph, receiver]])
+@pytest.fixture(scope="module")
+def graphs(source: tuple[str, Tensor], rehearse: bool) -> dict[str, Graph]:
     return (
-        torch.randn(int(real.sum()), _FEATURES, device=DEVICE, requires_grad=True),
-        edge_index.to(DEVICE),
-        kind.to(DEVICE),
+        {"25 nodes": layer_graphs.batch([25], layer_graphs.molecule)}
+        if rehearse
+        else layer_graphs.standard(source[1])
     )
 
 
-def test_gat(benchmark: Any, results: Results, source: tuple[str, Tensor], rehearse: bool) -> None:
-    pyg = pytest.importorskip("torch_geometric.nn")
-    x, edge_index, _ = _as_pyg(source[1][: 1 if rehearse else 32], typed=False)
-    layer = pyg.GATConv(_FEATURES, _FEATURES // _HEADS, heads=_HEADS).to(DEVICE)
-    forms = {"fused": fuse(copy.deepcopy(layer)), "original": layer}
-    bound: dict[str, Form] = {
-        name: (module, partial(module, x, edge_index)) for name, module in forms.items()
-    }
-    timings, _ = _compare(results, benchmark, "GATConv", source[0], x, bound)
-    _at_least(results, "GATConv", timings, "original", 1.5)
+@pytest.fixture(scope="module")
+def points() -> list[dict[str, Any]]:
+    """The ratios at every point of PyG's layers so far."""
+    return []
 
 
-def _factorised_rgat(layer: Any, x: Tensor, edge_index: Tensor, kind: Tensor) -> Tensor:
-    """RGATConv with each node projected once a relation, not once an edge."""
-    from torch_geometric.utils import scatter, softmax
-
-    sender, receiver = edge_index
-    values = (x @ layer.weight.transpose(0, 1).flatten(1)).view(-1, _FEATURES)
-    own, other = receiver * _RELATIONS + kind, sender * _RELATIONS + kind
-    scores = (values @ layer.q).index_select(0, own) + (values @ layer.k).index_select(0, other)
-    alpha = softmax(F.leaky_relu(scores, layer.negative_slope), receiver, num_nodes=len(x))
-    messages = values.index_select(0, other).view(len(other), _HEADS, -1) * alpha[..., None]
-    return scatter(messages, receiver, dim_size=len(x)).flatten(1) + layer.bias
+def _record(results: Results, rows: list[dict[str, Any]], **point: Any) -> dict[str, dict[str, Any]]:
+    for row in rows:
+        results.add("layers", **point, **row)
+    return {row["form"]: row for row in rows}
 
 
-def test_rgat(benchmark: Any, results: Results, source: tuple[str, Tensor], rehearse: bool) -> None:
-    pyg = pytest.importorskip("torch_geometric.nn")
-    x, *edges = _as_pyg(source[1][: 1 if rehearse else 32], typed=True)
-    layer = pyg.RGATConv(_FEATURES, _FEATURES // _HEADS, _RELATIONS, heads=_HEADS).to(DEVICE)
-    fused = fuse(copy.deepcopy(layer))
-    forms: dict[str, Form] = {
-        "fused": (fused, partial(fused, x, *edges)),
-        "original": (layer, partial(layer, x, *edges)),
-        "factorised": (layer, partial(_factorised_rgat, layer, x, *edges)),
-    }
-    timings, _ = _compare(results, benchmark, "RGATConv", source[0], x, forms)
-    _at_least(results, "RGATConv", timings, "original", 10)
+def _forms_by_graph(
+    name: str, width: str, graphs: dict[str, Graph], compiled: bool
+) -> Iterator[tuple[str, dict[str, Form]]]:
+    """Large graphs share one compilation for changing sizes, which the largest of them shapes."""
+    groups = defaultdict(list)
+    for title, graph in graphs.items():
+        groups[graph.relations if name == "RGATConv" else 0, graph.nodes > _SMALL_NODES].append(title)
+    for (relations, large), titles in groups.items():
+        forms = original_and_fused(pyg_layer(name, *_WIDTHS[width], relations))
+        if compiled:
+            torch.compiler.reset()
+            forms["compiled"] = forms["eager"]._replace(
+                call=torch.compile(forms["eager"].module, dynamic=large)
+            )
+        for title in titles:
+            yield title, forms
 
 
-def test_hgn(benchmark: Any, results: Results, source: tuple[str, Tensor], rehearse: bool) -> None:
-    graphs, nodes, dim, types = (1, 105, 8, 8) if rehearse else (8, 105, 300, 8)
-    linked = F.pad(source[1][:graphs], (0, nodes, 0, nodes))[:, :nodes, :nodes] != 0
+@pytest.mark.parametrize("width", _WIDTHS)
+@pytest.mark.parametrize("name", _LAYERS)
+def test_pyg(
+    name: str,
+    width: str,
+    results: Results,
+    graphs: dict[str, Graph],
+    points: list[dict[str, Any]],
+    rehearse: bool,
+) -> None:
+    pytest.importorskip("torch_geometric")
+    # Past its limit on recompilations, the compiled form would quietly be the eager one.
+    with torch._dynamo.config.patch(recompile_limit=32, fail_on_recompile_limit_hit=True):
+        for title, forms in _forms_by_graph(
+            name, width, graphs, not rehearse or (name, width) == ("TransformerConv", "narrow")
+        ):
+            graph, arguments = graphs[title], pyg_arguments(forms["eager"].module, graphs[title])
+            if arguments is None:
+                continue
+            for mode in MODES:
+                rows = measure(forms, arguments, mode, 0 if rehearse else _SECONDS)
+                found = _record(
+                    results, rows, layer=name, width=width, graph=title, nodes=graph.nodes, edges=graph.edges
+                )
+                points.append(
+                    {
+                        "layer": name,
+                        "mode": mode,
+                        "label": f"{name} {width}, {title}, {mode}",
+                        "dense": graph.edges >= 10 * graph.nodes,
+                        "speed": min(row["ms"] for row in rows if row["form"] != "fused")
+                        / found["fused"]["ms"],
+                        "memory": max(found["eager"]["peak_mb"], _NOISE_MB)
+                        / max(found["fused"]["peak_mb"], _NOISE_MB),
+                    }
+                )
+
+
+def test_pyg_targets(results: Results, points: list[dict[str, Any]]) -> None:
+    """Speed is against the faster of eager and compiled PyG, and memory against eager PyG."""
+    if not points:
+        pytest.skip("no PyG layer was timed")
+    mean = statistics.geometric_mean(point["speed"] for point in points if point["mode"] != "forward")
+    results.at_least("PyG layers with backward, geometric mean of original / fused", mean, 3)
+    if DEVICE.type != "cpu":
+        return
+    dense = [point for point in points if point["dense"]]
+    for what, ratio, chosen, target in [
+        (
+            "GATv2Conv at 10 or more edges a node",
+            "speed",
+            [point for point in dense if point["layer"] == "GATv2Conv"],
+            8,
+        ),
+        ("memory at 10 or more edges a node", "memory", dense, 4),
+        ("speed anywhere", "speed", points, 1 / 1.05),
+        ("memory anywhere", "memory", points, 1 / 1.05),
+    ]:
+        ranked = sorted(chosen, key=lambda point, ratio=ratio: point[ratio])  # type: ignore[misc]
+        for point in [point for point in ranked if point[ratio] < target] or ranked[:1]:
+            results.at_least(f"{what}, original / fused ({point['label']})", point[ratio], target)
+
+
+def _time_reader_layer(
+    results: Results, name: str, title: str, forms: dict[str, Form], arguments: list[Tensor], rehearse: bool
+) -> dict[str, dict[str, Any]]:
+    rows = measure(forms, [argument.to(DEVICE) for argument in arguments], MODES[1], 0 if rehearse else 3)
+    return _record(results, rows, layer=name, graph=title)
+
+
+def test_gat_conv_e(results: Results, graphs: dict[str, Graph], rehearse: bool) -> None:
+    layers = pytest.importorskip("bench.reader_layers")
+    title, dim = ("25 nodes", 8) if rehearse else ("knowledge", 200)
+    graph = graphs[title]
+    layer = layers.GATConvE(dim, 4, graph.relations, layers.edge_encoder(dim, 4, graph.relations))
+    x, extra = torch.randn(2, graph.nodes, dim)
+    arguments = [x, graph.edge_index, graph.edge_type, torch.randint(4, (graph.nodes,)), extra]
+    _time_reader_layer(results, "GATConvE", title, original_and_fused(layer), arguments, rehearse)
+
+
+def test_pygat(results: Results, graphs: dict[str, Graph], rehearse: bool) -> None:
+    layers = pytest.importorskip("bench.reader_layers")
+    title = "25 nodes" if rehearse else "citations"
+    arguments = [
+        torch.randn(graphs[title].nodes, 1433),
+        graphs[title].adjacency()[0] + torch.eye(graphs[title].nodes),
+    ]
+    _time_reader_layer(
+        results, "pyGAT", title, original_and_fused(layers.GraphAttentionLayer(1433, 8)), arguments, rehearse
+    )
+
+
+def test_hgn(results: Results, source: tuple[str, Tensor], rehearse: bool) -> None:
+    count, nodes, dim, types = (1, 105, 8, 8) if rehearse else (8, 105, 300, 8)
+    linked = F.pad(source[1][:count], (0, nodes, 0, nodes))[:, :nodes, :nodes] != 0
     # HGN gives each node a self loop, of the last type.
     adj = torch.where(
         torch.eye(nodes, dtype=torch.bool), types, linked * torch.randint(1, types, linked.shape)
     )
-    x = torch.randn(len(adj), nodes, dim, device=DEVICE, requires_grad=True)
-    inputs = x, adj.float().to(DEVICE), torch.ones_like(x[..., :1]), torch.randn_like(x[:, 0])
-    layer = GATSelfAttention(dim, dim, dim, types).to(DEVICE)
-    fused = fuse(copy.deepcopy(layer))
-    forms: dict[str, Form] = {
-        "fused": (fused, partial(fused, *inputs)),
-        "original": (layer, partial(layer, *inputs)),
-        "factorised": (layer, partial(factorised, layer, *inputs, fold=False)),
-        "factorised and folded": (layer, partial(factorised, layer, *inputs, fold=True)),
+    x = torch.randn(len(adj), nodes, dim)
+    layer = GATSelfAttention(dim, dim, dim, types)
+    forms = original_and_fused(layer) | {
+        "factorised": Form(layer, partial(factorised, layer, fold=False)),
+        "factorised and folded": Form(layer, partial(factorised, layer, fold=True)),
     }
-    timings, peaks = _compare(results, benchmark, "HGN", source[0], x, forms)
-    _at_least(results, "HGN", timings, "original", 20)
-    _at_least(results, "HGN", timings, "factorised", 2)
-    results.at_least("HGN, peak memory, original / fused", peaks["original"] / max(peaks["fused"], 1e-3), 20)
+    arguments = [x, adj.float(), torch.ones_like(x[..., :1]), torch.randn_like(x[:, 0])]
+    found = _time_reader_layer(results, "HGN", "HotpotQA", forms, arguments, rehearse)
+    for form, target in (("eager", 20), ("factorised", 2)) if DEVICE.type == "cpu" else ():
+        results.at_least(f"HGN, {form} / fused", found[form]["ms"] / found["fused"]["ms"], target)
+    memory = found["eager"]["peak_mb"] / max(found["fused"]["peak_mb"], _NOISE_MB)
+    results.at_least("HGN, peak memory, original / fused", memory, 20)

@@ -1,9 +1,10 @@
-"""Fused attention over small multi-relation graphs."""
+"""Fused graph attention: over edge lists, and over small multi-relation graphs."""
 
-from amgn_kernels.adapters import fuse
+from amgn_kernels.adapters import NotCovered, fuse, fusion_report, register_adapter, unfuse
 from amgn_kernels.backends import MAX_NODES, BackendUnavailable, backend_for
 from amgn_kernels.edges import pack_edge_index, pack_edge_types, pack_masks, unpack_edges
 from amgn_kernels.layers import GroupUpdate, RelationAttention
+from amgn_kernels.ops.graph_attention import graph_attention
 from amgn_kernels.ops.hop_update import group_update
 from amgn_kernels.ops.relation_attention import attention_weights, relation_attention
 
@@ -11,14 +12,19 @@ __all__ = [
     "MAX_NODES",
     "BackendUnavailable",
     "GroupUpdate",
+    "NotCovered",
     "RelationAttention",
     "attention_weights",
     "backend_for",
     "fuse",
+    "fusion_report",
+    "graph_attention",
     "group_update",
     "pack_edge_index",
     "pack_edge_types",
     "pack_masks",
+    "register_adapter",
     "relation_attention",
+    "unfuse",
     "unpack_edges",
 ]

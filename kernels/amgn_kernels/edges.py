@@ -1,4 +1,4 @@
-"""Packing and unpacking the relation bitmask: bit r of edges[b, i, j] means that i hears j through r."""
+"""Packing and unpacking the relation bitmask: bit r of edges[b, i, j] means that i receives from j by r."""
 
 from collections.abc import Sequence
 
@@ -36,6 +36,11 @@ def pack_masks(masks: Tensor) -> Tensor:
 def pack_edge_types(types: Tensor) -> Tensor:
     """(B, N, N) integers, 0 for no edge and r + 1 for relation r -> (B, N, N) uint8."""
     _require_range(types, "edge types", 0, MAX_RELATIONS)
+    return type_bits(types)
+
+
+def type_bits(types: Tensor) -> Tensor:
+    """`pack_edge_types` for types that are known to be in range."""
     return ((1 << types.to(torch.int16)) >> 1).to(torch.uint8)
 
 
@@ -60,28 +65,22 @@ def pack_edge_index(
         raise ValueError("batch must be sorted with one entry a node, and no edge may join two graphs")
     sizes = torch.bincount(batch, minlength=1)
     local = torch.arange(num_nodes, device=batch.device) - (sizes.cumsum(0) - sizes)[batch]
-    edges = scatter_edges(
-        batch[receiver], local[receiver], local[sender], relation, len(sizes), int(sizes.max())
-    )
-    if edges is None:
+    nodes = int(sizes.max())
+    cell = (batch[receiver] * nodes + local[receiver]) * nodes + local[sender]
+    if len((cell * MAX_RELATIONS + relation).unique()) != len(cell):
         raise ValueError(
-            "an edge occurs twice with one type, which a bitmask cannot hold. Coalesce the edges."
+            "an edge occurs twice with one type, which a bitmask cannot hold. Coalesce the edges, "
+            "or use graph_attention."
         )
-    return edges
+    edges = torch.zeros(len(sizes) * nodes * nodes, dtype=torch.uint8, device=cell.device)
+    return edges.scatter_add_(0, cell, (1 << relation.long()).to(torch.uint8)).view(len(sizes), nodes, nodes)
 
 
-def scatter_edges(
-    graph: Tensor, receiver: Tensor, sender: Tensor, relation: Tensor, graphs: int, nodes: int
-) -> Tensor | None:
-    """Four (E,) lists -> (graphs, nodes, nodes) uint8, or None if an edge occurs twice."""
-    cell = (graph * nodes + receiver) * nodes + sender
-    bits = (1 << relation.long()).to(torch.uint8)
-    edges = torch.zeros(graphs * nodes * nodes, dtype=torch.uint8, device=cell.device).scatter_add_(
-        0, cell, bits
-    )
-    # Adding a bit twice carries, which leaves fewer set bits than edges. Count them a byte at a time.
-    count = edges - ((edges >> 1) & 0x55)
-    count = (count & 0x33) + ((count >> 2) & 0x33)
-    if int(((count + (count >> 4)) & 0x0F).sum()) != len(cell):
-        return None
-    return edges.view(graphs, nodes, nodes)
+def list_links(edges: Tensor, relations: int) -> tuple[Tensor, Tensor]:
+    """(B, N, N) uint8 -> a (2, E) edge_index over all B N nodes, and each edge's bit below `relations`."""
+    count, cells = edges.shape[1], edges.flatten()
+    cell = cells.nonzero()[:, 0]
+    link, relation = unpack_edges(cells.index_select(0, cell), range(relations)).nonzero().unbind(1)
+    cell = cell.index_select(0, link)
+    receiver = cell // count
+    return torch.stack([receiver - receiver % count + cell % count, receiver]), relation

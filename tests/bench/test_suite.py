@@ -65,6 +65,6 @@ def test_the_results_page_is_current(tmp_path, monkeypatch):
 def test_the_fuse_example_trains_both_forms_to_the_same_outputs(capsys):
     from bench import fuse_example
 
-    fuse_example.main(steps=2)
-    lines = dict(line.split(": ") for line in capsys.readouterr().out.splitlines())
+    fuse_example.main(steps=2, questions=2, nodes=20, dim=8)
+    lines = dict(line.split(": ") for line in capsys.readouterr().out.splitlines() if ": " in line)
     assert 0 < float(lines["largest difference in outputs"]) < 1e-4

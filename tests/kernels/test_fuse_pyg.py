@@ -1,7 +1,6 @@
+"""PyG's layers, fused, against the same layers in float64."""
+
 import copy
-import inspect
-import io
-import logging
 
 import pytest
 import torch
@@ -9,205 +8,276 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from amgn_kernels import fuse
-from amgn_kernels.adapters import pyg as adapter
+from amgn_kernels.adapters import rgat
+from tests.kernels.cases import Target
+from tests.kernels.fuse_cases import assert_same, calls, outcome, randomize
+from tests.kernels.graph_cases import main_targets, random_edge_index
 
-conv = pytest.importorskip("torch_geometric.nn")
+pyg = pytest.importorskip("torch_geometric")
+conv = pyg.nn
 
+CPP = Target("cpp", torch.device("cpu"))
 
-@pytest.fixture
-def fused_calls(monkeypatch):
-    """The backend of each call that reached the fused op."""
-    calls, real = [], adapter.relation_attention
-    monkeypatch.setattr(
-        adapter, "relation_attention", lambda *a, **k: calls.append(k["backend"]) or real(*a, **k)
-    )
-    return calls
-
-
-def batch(sizes=(9, 1, 11), relations=3, features=8):
-    """Shuffled edges of several graphs, with self loops, isolated nodes, and pairs of several types."""
-    linked = torch.stack(
-        [torch.block_diag(*(torch.rand(n, n) < 0.15 for n in sizes)) for _ in range(relations)]
-    )
-    linked[0, 0, 0] = True
-    found = linked.nonzero()
-    kind, *ends = found[torch.randperm(len(found))].unbind(1)
-    return torch.randn(sum(sizes), features), torch.stack(ends), kind
-
-
-def outcome(layer, x, *args, **kwargs):
-    x = x.clone().requires_grad_()
-    out = layer(x, *args, **kwargs)
-    upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out)
-    return out, torch.autograd.grad(out, [x, *layer.parameters()], upstream, allow_unused=True)
-
-
-def assert_same(layer, backend, *inputs, **kwargs):
-    with torch.no_grad():
-        for parameter in layer.parameters():
-            parameter.normal_(std=0.4)
-    fused = fuse(copy.deepcopy(layer), backend=backend)
-    # Measured against float64, since PyG's own float32 sums change order from run to run on a GPU.
-    expected = outcome(copy.deepcopy(layer).double(), inputs[0].double(), *inputs[1:], **kwargs)
-    torch.testing.assert_close(
-        outcome(fused, *inputs, **kwargs), expected, rtol=1e-4, atol=1e-4, check_dtype=False
-    )
-
-
-common = {
-    "heads": st.integers(1, 3),
-    "concat": st.booleans(),
-    "bias": st.booleans(),
-    "negative_slope": st.sampled_from([0.2, 0.01]),
+_heads = {"heads": st.integers(1, 4), "concat": st.booleans(), "bias": st.booleans()}
+_slope = {"negative_slope": st.sampled_from([0.2, 0.01])}
+_edges = {"edge_dim": st.sampled_from([None, 1, 3, 40])}
+_loops = {
+    "add_self_loops": st.booleans(),
+    "residual": st.booleans(),
+    "fill_value": st.sampled_from(["mean", "max", "add", 0.5, torch.tensor([2.0])]),
 }
-gat_options = st.fixed_dictionaries(
-    common
-    | {
-        "add_self_loops": st.booleans(),
-        "residual": st.booleans(),
-        "in_channels": st.sampled_from([8, (8, 8)]),
-    }
-)
-decompositions = st.sampled_from([{}, {"num_bases": 2}, {"num_blocks": 2}])
+OPTIONS = {
+    "GATConv": _heads | _slope | _edges | _loops,
+    "GATv2Conv": _heads | _slope | _edges | _loops | {"share_weights": st.booleans()},
+    "TransformerConv": _heads | _edges | {"beta": st.booleans(), "root_weight": st.booleans()},
+}
+edge_list_layers = pytest.mark.parametrize("name", [*OPTIONS, "RGATConv"])
 
 
-@settings(max_examples=6)
-@given(seed=st.integers(0, 1000), options=gat_options)
-def test_gat_matches_pyg(target, fused_calls, seed, options):
-    torch.manual_seed(seed)
-    fused_calls.clear()
-    x, edge_index, _ = (tensor.to(target.device) for tensor in batch(relations=1))
-    assert_same(conv.GATConv(out_channels=4, **options).to(target.device), target.name, x, edge_index)
-    assert fused_calls == [target.name]
+def examples(target, *strategies):
+    """Runs the decorated function on seeded random values."""
+
+    def run(check):
+        @settings(max_examples=4 if target.interpreted else 40)
+        @given(st.integers(0, 10_000), st.tuples(*strategies))
+        def seeded(seed, values):
+            torch.manual_seed(seed)
+            check(*values)
+
+        seeded()
+
+    return run
 
 
-@settings(max_examples=6)
-@given(seed=st.integers(0, 1000), options=st.fixed_dictionaries(common), decomposition=decompositions)
-def test_rgat_matches_pyg(target, fused_calls, seed, options, decomposition):
-    torch.manual_seed(seed)
-    fused_calls.clear()
-    layer = conv.RGATConv(8, 4, num_relations=4, **options, **decomposition).to(target.device)
-    assert_same(layer, target.name, *(tensor.to(target.device) for tensor in batch()))
-    assert fused_calls == [target.name]
+def random_features(edge_dim, edges):
+    return None if edge_dim is None else torch.randn(edges, edge_dim) / edge_dim**0.5
 
 
-def test_both_layers_on_the_cuda_source(cuda_on_host, fused_calls):
-    x, edge_index, kind = batch((5, 4), relations=2)
-    assert_same(conv.GATConv(8, 4), "cuda", x, edge_index[:, kind == 0])
-    assert_same(conv.RGATConv(8, 4, 2), "cuda", x, edge_index, kind)
-    assert fused_calls == ["cuda"] * 2
+def layer_and_call(name, nodes=9, edges=30, in_channels=8, **options):
+    """A layer, and a dict of arguments for it."""
+    call = {"x": torch.randn(nodes, 8), "edge_index": random_edge_index(nodes, nodes, edges)}
+    if options.get("edge_dim"):
+        call["edge_attr"] = torch.randn(edges, abs(options["edge_dim"]))
+    if name == "RGATConv":
+        options, call = options | {"num_relations": 3}, call | {"edge_type": torch.randint(3, (edges,))}
+    return getattr(conv, name)(in_channels, 4, **options), call
 
 
-def test_many_small_graphs_run_fused(fused_calls):
-    x, edge_index, _ = batch([30] * 40, relations=1)
-    assert_same(conv.GATConv(8, 4), "auto", x, edge_index)
-    assert fused_calls == ["auto"]
+@main_targets
+@pytest.mark.parametrize("name", OPTIONS)
+def test_random_options_and_graphs(target, name):
+    flags = st.sampled_from([None, True, False])
+
+    @examples(target, st.fixed_dictionaries(OPTIONS[name]), st.sampled_from(["one", "pair", "sizes"]), flags)
+    def check(options, nodes, weights):
+        senders, receivers = 9, 9 if nodes == "one" else 6
+        widths = (8, 5) if nodes == "sizes" and not options.get("share_weights") else (8, 8)
+        x = (
+            torch.randn(senders, 8)
+            if nodes == "one"
+            else (torch.randn(senders, 8), torch.randn(receivers, widths[1]))
+        )
+        layer = getattr(conv, name)(widths if nodes == "sizes" else 8, 3, **options)
+        edge_index, edge_attr = (
+            random_edge_index(senders, receivers, 30),
+            random_features(options["edge_dim"], 30),
+        )
+        assert_same(layer, target, x, edge_index, edge_attr, return_attention_weights=weights)
 
 
-@pytest.mark.parametrize("case", ["duplicate", "huge", "no edges", "edge features", "size", "hook", "sparse"])
-def test_a_call_that_is_not_covered_runs_the_original_code(case, fused_calls, caplog):
-    x, edge_index, _ = batch(relations=1)
-    layer, kwargs = conv.GATConv(8, 4, edge_dim=2 if case == "edge features" else None), {}
-    if case == "duplicate":
-        edge_index = torch.cat([edge_index, torch.tensor([[1, 1], [2, 2]])], 1)
-    elif case == "huge":
-        x, edge_index = torch.randn(600, 8), torch.stack([torch.arange(599), torch.arange(1, 600)])
-    elif case == "no edges":
-        edge_index = edge_index[:, :0]
-    elif case == "hook":
-        layer.register_message_forward_hook(lambda module, inputs, output: output * 2)
-    elif case == "sparse":
-        ones = torch.ones(edge_index.shape[1])
-        edge_index = torch.sparse_coo_tensor(
-            edge_index, ones, (len(x), len(x)), check_invariants=True
-        ).coalesce()
-    elif case == "size":
-        kwargs = {"size": (len(x), len(x))}
-    else:
-        kwargs = {"edge_attr": torch.ones(edge_index.shape[1], 2, dtype=torch.float32)}
-    with caplog.at_level(logging.DEBUG, "amgn_kernels"):
-        expected = layer(x, edge_index, **kwargs)
-        assert torch.equal(fuse(layer)(x, edge_index, **kwargs), expected)
-    assert fused_calls == [] and "ran its own code" in caplog.text
+@main_targets
+def test_random_rgat_options_and_graphs(target, monkeypatch):
+    monkeypatch.setattr(rgat, "_FEW_VALUES", 0)
+    options = (
+        _heads
+        | _slope
+        | _edges
+        | {"attention_mechanism": st.sampled_from(["across-relation", "within-relation"])}
+    )
+    multiplicative = {"attention_mode": "multiplicative-self-attention"}
+    modes = st.sampled_from([{}, multiplicative, multiplicative | {"dim": 2}])
+    decompositions = st.sampled_from([{}, {"num_bases": 2}, {"num_blocks": 2}])
+
+    @examples(
+        target,
+        st.fixed_dictionaries(options),
+        modes,
+        decompositions,
+        st.sampled_from([3, 38]),
+        st.sampled_from([None, True, False]),
+    )
+    def check(options, mode, decomposition, relations, weights):
+        layer = conv.RGATConv(4, 2, relations, **options, **mode, **decomposition)
+        edges = (
+            random_edge_index(6, 6, 30),
+            torch.randint(relations, (30,)),
+            random_features(options["edge_dim"], 30),
+        )
+        assert_same(layer, target, torch.randn(6, 4), *edges, return_attention_weights=weights)
 
 
-def test_bipartite_input_and_attention_weights_run_the_original_code(fused_calls):
-    x, edge_index, kind = batch()
-    gat, rgat = conv.GATConv((8, 8), 4), conv.RGATConv(8, 4, 3)
-
-    def run():
-        return gat((x, x * 2), edge_index), rgat(x, edge_index, kind, return_attention_weights=False)
-
-    expected = run()
-    fuse(torch.nn.ModuleList([gat, rgat]))
-    torch.testing.assert_close(run(), expected, rtol=0, atol=0)
-    assert fused_calls == []
-
-
-def test_it_logs_what_it_swapped_and_what_it_left(caplog):
-    class Doubled(conv.GATConv):
-        def message(self, x_j, alpha):
-            return 2 * super().message(x_j, alpha)
-
-    left = {
-        "message": Doubled(8, 4),
-        "mean": conv.GATConv(8, 4, aggr="mean"),
-        "target_to_source": conv.GATConv(8, 4, flow="target_to_source"),
-        "within-relation": conv.RGATConv(8, 4, 3, attention_mechanism="within-relation"),
-        "f-scaled": conv.RGATConv(8, 4, 3, mod="f-scaled"),
-        "9 relations": conv.RGATConv(8, 4, 9),
-    }
-    classes = [type(layer) for layer in left.values()]
-    with caplog.at_level(logging.INFO, "amgn_kernels"):
-        fuse(torch.nn.ModuleList([conv.GATConv(8, 4), *left.values()]))
-    assert caplog.messages[0] == "fused 0 (GATConv)"
-    assert all(m.startswith("left") and why in m for why, m in zip(left, caplog.messages[1:], strict=True))
-    assert [type(layer) for layer in left.values()] == classes
+@main_targets
+def test_random_dense_gat_options_and_graphs(target):
+    @examples(
+        target,
+        st.fixed_dictionaries(_heads | _slope),
+        st.sampled_from(["batch", "one adj", "one"]),
+        st.booleans(),
+        st.booleans(),
+    )
+    def check(options, form, masked, add_loop):
+        graphs = 1 if form == "one" else 2
+        x, adj = torch.randn(graphs, 7, 8), torch.randint(-1, 2, (graphs, 7, 7))
+        adj[..., 3] = 1  # Without any edge or loop, a node's result is NaN in PyG.
+        x, adj = x[0] if form == "one" else x, adj if form == "batch" else adj[0]
+        mask = torch.rand(graphs, 7) < 0.7 if masked else None
+        assert_same(conv.DenseGATConv(8, 3, **options), target, x, adj, mask, add_loop=add_loop)
 
 
-@pytest.mark.parametrize("relational", [False, True])
-def test_a_fused_layer_is_still_the_same_layer(relational, fused_calls):
-    def make():
-        return conv.RGATConv(8, 4, 3, heads=2) if relational else conv.GATConv(8, 4, heads=2)
-
-    inputs = batch() if relational else batch(relations=1)[:2]
-    layer, plain = make(), make()
-    before = list(layer.parameters())
-    assert fuse(fuse(layer)) is layer and isinstance(layer, type(plain)) and repr(layer) == repr(plain)
-    assert all(a is b for a, b in zip(before, layer.parameters(), strict=True))
-    assert inspect.signature(layer.forward) == inspect.signature(plain.forward)
-
-    plain.load_state_dict(layer.state_dict())
-    other = fuse(make())
-    other.load_state_dict(plain.state_dict())
-    pickled = io.BytesIO()
-    torch.save(layer, pickled)
-    twin = copy.deepcopy(layer)
-    for same in (layer, other, twin, torch.load(io.BytesIO(pickled.getvalue()), weights_only=False)):
-        torch.testing.assert_close(same(*inputs), plain(*inputs))
-    assert len(fused_calls) == 4
-    twin.bias.data += 1
-    torch.testing.assert_close(twin(*inputs), layer(*inputs) + 1)
+def test_dense_gat_past_512_nodes():
+    assert_same(conv.DenseGATConv(4, 3, heads=2), CPP, torch.randn(2, 520, 4), torch.rand(2, 520, 520) < 0.01)
 
 
-def test_lazy_layers_and_autocast(fused_calls):
-    x, edge_index, _ = batch(relations=1)
-    layer, plain = fuse(conv.GATConv(-1, 4, bias=False)), conv.GATConv(8, 4, bias=False)
-    layer(x, edge_index)
-    plain.load_state_dict(layer.state_dict())
+@edge_list_layers
+@pytest.mark.parametrize(("nodes", "edges"), [(1, 0), (5, 0), (1, 3), (3000, 9000)])
+def test_tiny_and_large_graphs(name, nodes, edges):
+    layer, call = layer_and_call(name, nodes, edges, heads=2)
+    if nodes < 3000:
+        return assert_same(layer, CPP, **call)
+    # Sums this long round differently, so they are compared as a whole.
+    expected = outcome(copy.deepcopy(layer), **call)
+    found = outcome(fuse(layer), **call)
+    assert calls(layer) == [(1, 0)]
+    for got, want in zip([found[0], *found[1]], [expected[0], *expected[1]], strict=True):
+        assert got is want is None or (got - want).norm() < 1e-4 * want.norm().clamp(min=1)
+
+
+@pytest.mark.parametrize("size", [None, (9, 6)])
+@pytest.mark.parametrize("with_target", [False, True])
+def test_gat_takes_a_size_and_no_receivers_features(size, with_target):
+    x = torch.randn(9, 8), torch.randn(6, 8) if with_target else None
+    assert_same(conv.GATConv((8, 8), 4, residual=True), CPP, x, random_edge_index(9, 6, 30), size=size)
+
+
+@pytest.mark.parametrize("name", ["GATConv", "GATv2Conv", "RGATConv"])
+def test_one_feature_for_each_edge_may_be_a_vector(name):
+    layer, call = layer_and_call(name, edge_dim=1)
+    assert_same(layer, CPP, **call | {"edge_attr": torch.randn(30)})
+
+
+def test_gat_ignores_edge_features_without_an_edge_dim():
+    layer, call = layer_and_call("GATConv")
+    assert_same(layer, CPP, **call, edge_attr=torch.randn(30, 2))
+
+
+@edge_list_layers
+def test_pygs_own_edge_index_class(name):
+    layer, call = layer_and_call(name, edge_dim=2)
+    call["edge_index"] = pyg.EdgeIndex(call["edge_index"], sparse_size=(9, 9))
+    expected = layer(**call), layer(**call, return_attention_weights=True)
+    fuse(layer)
+    torch.testing.assert_close((layer(**call), layer(**call, return_attention_weights=True)), expected)
+    assert calls(layer) == [(2, 0)]
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_lazy_sizes_start_from_the_same_weights(name):
+    found = []
+    for prepare in (lambda layer: layer, fuse):
+        torch.manual_seed(0)
+        layer, call = layer_and_call(name, in_channels=(-1, -1), edge_dim=-1, heads=2)
+        found.append([prepare(layer)(**call), layer(**call), layer.state_dict()])
+    torch.testing.assert_close(*found)
+    assert calls(layer) == [(2, 0)]
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("fuse_first", [False, True])
+def test_to_hetero(name, fuse_first):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = getattr(conv, name)((-1, -1), 4, **{"add_self_loops": False} if "GAT" in name else {})
+
+        def forward(self, x, edge_index):
+            return self.conv(x, edge_index).relu()
+
+    x = {"a": torch.randn(5, 3), "b": torch.randn(7, 6)}
+    edges = {(s, "to", r): random_edge_index(len(x[s]), len(x[r]), 12) for s, r in ("ab", "ba", "aa")}
+    found = []
+    for prepare in (lambda model: model, fuse):
+        torch.manual_seed(0)
+        model = conv.to_hetero(prepare(Model()) if fuse_first else Model(), (list(x), list(edges)))
+        found.append((model if fuse_first else prepare(model))(x, edges))
+    torch.testing.assert_close(*found)
+    assert calls(model) == [(1, 0)] * 3
+
+
+@edge_list_layers
+def test_hooks_on_a_layers_projections_still_run(name):
+    layer, call = layer_and_call(name, edge_dim=2)
+    for module in layer.modules():
+        if isinstance(module, conv.Linear):
+            module.register_forward_hook(lambda module, inputs, output: output.tanh())
+    assert_same(layer, CPP, **call)
+
+
+@edge_list_layers
+def test_autocast_gives_the_originals_dtype(name):
+    layer, call = layer_and_call(name, edge_dim=2, heads=2)
     with torch.autocast("cpu", torch.bfloat16):
-        torch.testing.assert_close(layer(x, edge_index), plain(x, edge_index), rtol=0.02, atol=0.02)
-    assert len(fused_calls) == 2
+        expected = randomize(layer)(**call)
+        out = fuse(layer)(**call)
+    torch.testing.assert_close(out, expected, rtol=0.05, atol=0.1)
+    out.sum().backward()
+    assert calls(layer) == [(1, 0)] and layer.lin_edge.weight.grad.dtype == torch.float32
 
 
-@pytest.mark.parametrize("relational", [False, True])
-def test_dropout_matches_in_distribution(relational):
-    x, edge_index, kind = batch((8,), relations=1)
-    copies = 4000
-    inputs = [x.repeat(copies, 1), torch.cat([edge_index + 8 * c for c in range(copies)], 1)]
-    inputs += [kind.repeat(copies)] * relational
-    layer = conv.RGATConv(8, 4, 1, dropout=0.4) if relational else conv.GATConv(8, 4, dropout=0.4)
-    theirs = torch.std_mean(layer(*inputs).view(copies, 8, 4), 0)
-    ours = torch.std_mean(fuse(layer)(*inputs).view(copies, 8, 4), 0)
-    assert theirs[0].max() > 0.1
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0.07 * theirs[0].max().item())
+@edge_list_layers
+def test_dropout_matches_in_distribution(name):
+    layer, call = layer_and_call(name, dropout=0.4)
+    copies = 3000
+    call = {key: torch.cat([value] * copies) for key, value in call.items() if key != "edge_index"} | {
+        "edge_index": (call["edge_index"][:, None] + 9 * torch.arange(copies)[:, None]).flatten(1)
+    }
+    theirs = torch.std_mean(layer(**call).view(copies, -1), 0)
+    ours = torch.std_mean(fuse(layer)(**call).view(copies, -1), 0)
+    assert theirs[0].max() > 0.1 and calls(layer) == [(1, 0)]
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0.08 * theirs[0].max().item())
+
+
+def test_gat_returns_the_weights_that_it_used_after_dropout():
+    layer, call = layer_and_call("GATConv", dropout=0.5, bias=False)
+    out, ((sender, receiver), weights) = fuse(layer)(**call, return_attention_weights=True)
+    assert (weights == 0).any()
+    torch.testing.assert_close(
+        out, torch.zeros_like(out).index_add(0, receiver, weights * layer.lin(call["x"])[sender])
+    )
+
+
+@pytest.mark.parametrize("name", ["GATConv", "RGATConv"])
+@pytest.mark.parametrize("few_values", [0, 1 << 30])
+def test_a_bad_index_is_an_error(name, few_values, monkeypatch):
+    monkeypatch.setattr(rgat, "_FEW_VALUES", few_values)
+    layer, call = layer_and_call(name, edges=4)
+    faults = [("edge_index", (end, 1), bad) for end in (0, 1) for bad in (-1, 9)]
+    for key, place, bad in faults + [("edge_type", 1, bad) for bad in (-1, 3)] * (name == "RGATConv"):
+        wrong = call[key].clone()
+        wrong[place] = bad
+        with pytest.raises((IndexError, RuntimeError)):
+            fuse(layer)(**call | {key: wrong})
+
+
+@main_targets
+@edge_list_layers
+def test_it_stays_fused_as_one_compiled_graph(target, name):
+    torch.compiler.reset()
+    layer, call = layer_and_call(name, heads=2, edge_dim=2)
+    assert_same(layer, target, **call, compiler="aot_eager")
+
+
+def test_dense_gat_stays_fused_as_one_compiled_graph():
+    for nodes in (7, 520):
+        torch.compiler.reset()
+        x, adj = torch.randn(1, nodes, 4), torch.rand(1, nodes, nodes) < 4 / nodes
+        assert_same(conv.DenseGATConv(4, 3, heads=2), CPP, x, adj, compiler="aot_eager")

@@ -6,6 +6,8 @@ import torch
 
 from amgn_kernels import fuse
 from bench.pair_layers import DFGNAttention, GATSelfAttention
+from tests.kernels.cases import Target
+from tests.kernels.fuse_cases import assert_same, calls
 
 LAYERS = {"dfgn": (DFGNAttention, 2), "hgn": (GATSelfAttention, 8)}
 projects = pytest.mark.parametrize("project", LAYERS)
@@ -99,3 +101,13 @@ def test_an_unknown_edge_type_runs_the_original_code():
     inputs = torch.randn(1, 5, 6), torch.randint(4, (1, 5, 5)).float(), None, torch.randn(1, 5)
     expected = layer(*inputs)
     assert inputs[1].max() == 3 and torch.equal(fuse(layer)(*inputs), expected)
+    assert calls(layer) == [(0, 1)]
+
+
+@projects
+def test_it_stays_fused_as_one_compiled_graph(project):
+    torch.compiler.reset()
+    kind, types = LAYERS[project]
+    masks = [None] * (project == "dfgn") + [torch.rand(2, 5, 1)]
+    inputs = torch.randn(2, 5, 6), torch.randint(types + 1, (2, 5, 5)), *masks, torch.randn(2, 5)
+    assert_same(kind(6, 4, 5, types), Target("cpp", torch.device("cpu")), *inputs, compiler="aot_eager")

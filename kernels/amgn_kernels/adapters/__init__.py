@@ -1,70 +1,204 @@
-"""Other libraries' graph layers, run on the fused op.
+"""Other libraries' graph layers, run on the fused ops.
 
-An adapter is a module with `recognises(layer)`, `refusal(layer)` and `forward(layer, backend, ...)`.
-Its `forward` returns None for a call that it does not cover, and the layer's own code then runs.
+An adapter has `recognises(layer)`, and `select(layer)`, which returns a `forward(layer, backend, ...)`.
+Either of the last two raises `NotCovered` to have the layer's own code run: `select` always, and `forward`
+for one call.
 """
 
-import logging
-from collections.abc import Callable
+import copy
+from collections.abc import Iterator
 from functools import cache, wraps
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
-from amgn_kernels.adapters import pyg, self_attention
+from amgn_kernels.adapters import dense, gat_conv_e, pyg, self_attention
+from amgn_kernels.adapters.common import Forward, NotCovered
+from amgn_kernels.adapters.report import Calls, FusionReport, LayerReport, log
+from amgn_kernels.adapters.unrecognised import looks_like_attention
 from amgn_kernels.backends import check_name
+from amgn_kernels.ops.fallback import is_transformed
+
+__all__ = ["NotCovered", "fuse", "fusion_report", "register_adapter", "unfuse"]
 
 M = TypeVar("M", bound=nn.Module)
 
-log = logging.getLogger("amgn_kernels")
-
-
-def _new_fused(base: type, forward: Callable[..., Any], backend: str) -> Any:
-    return object.__new__(_fused_class(base, forward, backend))
-
-
-@cache
-def _fused_class(base: Any, forward: Callable[..., Any], backend: str) -> Any:
-    class Fused(base):
-        unfused_class = base
-
-        @wraps(base.forward)
-        def forward(self, *args: Any, **kwargs: Any) -> Any:
-            # What is covered depends on the edges' values, which a trace would freeze.
-            tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()
-            out = None if tracing else forward(self, backend, *args, **kwargs)
-            return super().forward(*args, **kwargs) if out is None else out
-
-        def __reduce_ex__(self, protocol: Any) -> Any:
-            return _new_fused, (base, forward, backend), self.__getstate__()
-
-    # PyG finds its generated code, and builds a layer's repr, from these names.
-    Fused.__name__, Fused.__module__ = base.__name__, base.__module__
-    return Fused
+_ADAPTERS = (pyg, gat_conv_e, dense, self_attention)
+_GENERATED_BY_PYG = {"collect", "edge_collect"} | {
+    prefix + name for name in ("propagate", "edge_updater") for prefix in ("", "_orig_", "_jinja_")
+}
+_registered: dict[type, Forward] = {}
 
 
 def fuse(model: M, *, backend: str = "auto") -> M:
-    """Run the supported graph layers of `model` on the fused op. Changes it in place, and returns it.
+    """Run the supported graph layers of `model` on the fused ops. Changes it in place, and returns it.
 
-    Supported: PyG's GATConv and RGATConv, and the GATSelfAttention of DFGN and HGN. A fused layer keeps
-    its class, parameters, state dict and results. The "amgn_kernels" logger says what was swapped (INFO),
-    what was left and why (WARNING), and which calls ran the layer's own code (DEBUG).
+    A fused layer keeps its class, parameters, state dict and results. The "amgn_kernels" logger warns once of
+    each attention layer that is left as it was, and once for each reason that makes a fused layer run its
+    original code.
+
+    Args:
+        model: Any module. Supported layers are PyG's GATConv, GATv2Conv, TransformerConv, RGATConv and
+            DenseGATConv, the GATConvE of QA-GNN and GreaseLM, pyGAT's GraphAttentionLayer, the
+            GATSelfAttention of DFGN and HGN, and those given to `register_adapter`.
+        backend: "auto", or the name of the backend that must run.
+
+    Returns:
+        `model`.
     """
     check_name(backend)
-    found = False
-    for name, layer in model.named_modules():
-        for adapter in (pyg, self_attention):
-            if not adapter.recognises(layer):
-                continue
-            found = True
-            label = f"{name or 'the model'} ({type(layer).__name__})"
-            base = layer.__class__ = vars(type(layer)).get("unfused_class", type(layer))
-            if reason := adapter.refusal(layer):
-                log.warning("left %s as it was: %s", label, reason)
-            else:
-                layer.__class__ = _fused_class(base, adapter.forward, backend)
-                log.info("fused %s", label)
-    if not found:
+    layers = list(_attention_layers(unfuse(model)))
+    for name, layer in layers:
+        label = f"{name or 'the model'} ({type(layer).__name__})"
+        try:
+            forward = _select(layer)
+        except NotCovered as reason:
+            log.warning("left %s as it was: %s", label, reason)
+            continue
+        layer.__class__ = _fused_class(cast(Any, type(layer)), forward, backend)
+        layer.__dict__["_fusion_calls"] = Calls(label)
+        log.info("fused %s", label)
+    if not layers:
         log.warning("found no layer to fuse in %s", type(model).__name__)
     return model
+
+
+def unfuse(model: M) -> M:
+    """Give every fused layer of `model` its own code back. Changes it in place, and returns it."""
+    for layer in model.modules():
+        if _is_fused(layer):
+            _restore(layer)
+    return model
+
+
+def fusion_report(model: nn.Module) -> FusionReport:
+    """How each graph attention layer of `model` has run since `fuse`.
+
+    Returns:
+        A list that prints as a table. Each entry has `name`, `kind`, `fused_calls`, `original_calls` and
+        `reasons`. Under torch.compile, a call is counted when it is traced.
+    """
+    report = FusionReport()
+    for name, layer in _attention_layers(model):
+        if _is_fused(layer):
+            calls = layer.__dict__["_fusion_calls"]
+            report.append(
+                LayerReport(
+                    name, type(layer).__name__, calls.fused, calls.original.total(), tuple(calls.original)
+                )
+            )
+            continue
+        try:
+            _select(layer)
+            reason = "fuse() has not been called on it"
+        except NotCovered as refusal:
+            reason = str(refusal)
+        report.append(LayerReport(name, type(layer).__name__, 0, None, (reason,)))
+    return report
+
+
+def register_adapter(layer_class: type[nn.Module], forward: Forward) -> None:
+    """Teach `fuse` a layer of your own. This takes precedence over a built-in adapter.
+
+    Args:
+        layer_class: The class to fuse. A subclass counts unless it overrides one of the class's methods.
+        forward: Called as `forward(layer, backend, *args, **kwargs)` in place of the layer's own. It passes
+            `backend` on to the op, and raises `NotCovered("why")` for a call that should run the original
+            code. A fused model can be pickled if this function can.
+    """
+    if not (isinstance(layer_class, type) and issubclass(layer_class, nn.Module) and callable(forward)):
+        raise TypeError("register_adapter takes a subclass of nn.Module, and then a function")
+    _registered[layer_class] = forward
+
+
+def _is_fused(layer: nn.Module) -> bool:
+    return "unfused_class" in vars(type(layer))
+
+
+def _restore(layer: Any) -> Any:
+    layer.__class__ = layer.unfused_class
+    del layer.__dict__["_fusion_calls"]
+    return layer
+
+
+def _is_recognised(layer: nn.Module) -> bool:
+    return (
+        _is_fused(layer)
+        or isinstance(layer, tuple(_registered))
+        or any(adapter.recognises(layer) for adapter in _ADAPTERS)
+    )
+
+
+def _attention_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Those that an adapter knows, and the innermost of those that only look like attention."""
+    known = {layer for layer in model.modules() if _is_recognised(layer)}
+    found = known | {layer for layer in model.modules() if looks_like_attention(layer)}
+    for name, layer in model.named_modules():
+        if layer in known or (
+            layer in found and not any(part in found for part in layer.modules() if part is not layer)
+        ):
+            yield name, layer
+
+
+def _select(layer: nn.Module) -> Forward:
+    lineage = type(layer).__mro__
+    for depth, kind in enumerate(lineage):
+        if kind in _registered:
+            methods = {"forward"} | {
+                name for name, value in vars(kind).items() if callable(value) and name[:2] != "__"
+            }
+            for overrider in (layer, *lineage[:depth]):
+                if own := sorted(methods.intersection(vars(overrider)) - _GENERATED_BY_PYG):
+                    raise NotCovered(f"it has its own {own[0]}()")
+            return _registered[kind]
+    for adapter in _ADAPTERS:
+        if adapter.recognises(layer):
+            return adapter.select(layer)
+    raise NotCovered("it looks like graph attention, but no adapter knows it; see register_adapter")
+
+
+def _check_context() -> None:
+    """A saved graph should run without this package, and the kernels have no rules for torch.func."""
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        raise NotCovered("it is being exported or traced")
+    if is_transformed():
+        raise NotCovered("it is under torch.func or forward-mode differentiation")
+
+
+def _new_fused(base: type, forward: Forward, backend: str) -> Any:
+    layer = object.__new__(_fused_class(base, forward, backend))
+    layer.__dict__["_fusion_calls"] = Calls(base.__name__)
+    return layer
+
+
+@cache
+def _fused_class(base: Any, fused_forward: Forward, backend: str) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            _check_context()
+            out = fused_forward(self, backend, *args, **kwargs)
+        except NotCovered as reason:
+            self._fusion_calls.count(reason.args[0] if reason.args else "its adapter declined")
+        else:
+            self._fusion_calls.count(None)
+            return out
+        return base.forward(self, *args, **kwargs)
+
+    def reduce(self: Any, protocol: Any) -> Any:
+        return _new_fused, (base, fused_forward, backend), self.__getstate__()
+
+    def prepare_scriptable(self: Any) -> Any:
+        self._fusion_calls.count("TorchScript compiles it, and unfuses it in any model around it")
+        return _restore(copy.copy(self))
+
+    # torch.compile limits the recompilations of each code object, so classes must not share one.
+    forward.__code__ = forward.__code__.replace(co_name=f"fused_{base.__name__}")
+    members = {
+        "forward": wraps(base.forward)(forward),
+        "unfused_class": base,
+        "__reduce_ex__": reduce,
+        "__prepare_scriptable__": prepare_scriptable,
+        "__module__": base.__module__,  # PyG finds its generated code by a class's module and name.
+    }
+    return type(base)(base.__name__, (base,), members)

@@ -1,107 +1,141 @@
-"""PyG's GATConv and RGATConv. PyG is never imported: a model that has these layers has loaded it."""
+"""PyG's attention layers. PyG is imported only once a model has been seen to use it."""
 
-import logging
-import sys
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from amgn_kernels.adapters.blocks import Blocks, NotCovered, split_into_blocks
-from amgn_kernels.backends import backend_for
-from amgn_kernels.edges import MAX_RELATIONS
-from amgn_kernels.ops.relation_attention import relation_attention
-
-log = logging.getLogger("amgn_kernels")
+from amgn_kernels.adapters.common import (
+    Forward,
+    NotCovered,
+    add_to,
+    check_features,
+    is_plain_linear,
+    linear,
+    project,
+)
+from amgn_kernels.adapters.dense import dense_gat
+from amgn_kernels.adapters.message_passing import (
+    check_aggregation,
+    check_call,
+    edge_features,
+    plain,
+    wants_weights,
+)
+from amgn_kernels.adapters.rgat import rgat
+from amgn_kernels.graph_arguments import GraphOptions, Operands
+from amgn_kernels.graph_reference import drop_weights
+from amgn_kernels.ops.arguments import cast
+from amgn_kernels.ops.graph_attention import attend, new_seed
 
 _METHODS = ("forward", "message", "edge_update", "aggregate", "update", "message_and_aggregate")
-_HOOKS = [
-    f"_{step}_forward_{when}hooks"
-    for step in ("propagate", "message", "aggregate", "edge_update")
-    for when in ("pre_", "")
-]
+_GENERATED = ("propagate", "edge_updater")  # PyG writes these for each subclass that does not have its own.
 
 
-def _base(layer: Any) -> Any:
-    conv = sys.modules.get("torch_geometric.nn.conv")
-    return next((c for c in (conv.GATConv, conv.RGATConv) if isinstance(layer, c)), None) if conv else None
-
-
-def recognises(layer: Any) -> bool:
-    return _base(layer) is not None
-
-
-def refusal(layer: Any) -> str | None:
-    base = _base(layer)
-    for method in _METHODS:
-        if method in vars(layer) or getattr(type(layer), method) is not getattr(base, method):
-            return f"it has its own {method}()"
-    if layer.aggr not in ("add", "sum") or layer.flow != "source_to_target":
-        return f"it has aggr={layer.aggr!r} and flow={layer.flow!r}; only the defaults are covered"
-    if base.__name__ == "GATConv":
-        return None
-    modes = layer.attention_mechanism, layer.attention_mode, layer.mod
-    if modes != ("across-relation", "additive-self-attention", None):
-        return f"its attention is {modes}; only the default is covered"
-    if layer.num_relations > MAX_RELATIONS:
-        return f"it has {layer.num_relations} relations, and the fused op takes {MAX_RELATIONS}"
+def _base(layer: nn.Module) -> Any:
+    for kind in type(layer).__mro__:
+        if kind.__name__ in _FORWARDS and kind.__module__.startswith("torch_geometric."):
+            return kind
     return None
 
 
-def forward(layer: Any, backend: str, /, *args: Any, **kwargs: Any) -> Tensor | None:
-    try:
-        return (_rgat if hasattr(layer, "num_relations") else _gat)(layer, backend, *args, **kwargs)
-    except NotCovered as reason:
-        log.debug("%s ran its own code: %s", type(layer).__name__, reason)
-        return None
+def recognises(layer: nn.Module) -> bool:
+    return _base(layer) is not None
 
 
-def _within(indices: Tensor, count: int) -> bool:
-    least, most = torch.stack(indices.aminmax()).tolist()
-    return least >= 0 and most < count
+def select(layer: Any) -> Forward:
+    base = _base(layer)
+    for method in _METHODS:
+        if method in vars(layer) or getattr(type(layer), method, None) is not getattr(base, method, None):
+            raise NotCovered(f"it has its own {method}()")
+    if base.__name__ == "DenseGATConv":
+        return forward
+    for method in _GENERATED:
+        original = getattr(type(layer), f"_orig_{method}", getattr(type(layer), method))
+        if not original.__module__.startswith("torch_geometric."):
+            raise NotCovered(f"it has its own {method}()")
+    check_aggregation(layer)
+    if getattr(layer, "mod", None) is not None:
+        raise NotCovered(f"it has mod={layer.mod!r}")
+    return forward
 
 
-def _check(layer: Any, backend: str, x: Any, edge_index: Any, **extras: Any) -> tuple[Tensor, Tensor]:
-    """The senders and receivers of a call that the fused op covers."""
-    if given := [name for name, value in extras.items() if value is not None]:
-        raise NotCovered(f"{given[0]} was passed")
-    if not isinstance(x, Tensor) or x.ndim != 2 or not x.is_floating_point():
-        raise NotCovered("x is not one matrix of features")
-    if backend == "auto" and backend_for(x.device, x.dtype) == "reference":
-        raise NotCovered(f"no fused backend runs {x.dtype} on {x.device}")
-    if layer.explain or any(getattr(layer, hooks) for hooks in _HOOKS):
-        raise NotCovered("the layer is being explained, or has message hooks")
-    if (
-        not isinstance(edge_index, Tensor)
-        or edge_index.layout != torch.strided
-        or edge_index.is_floating_point()
-    ):
-        raise NotCovered("edge_index is not a list of edges")
-    edge_index = edge_index.as_tensor() if hasattr(edge_index, "as_tensor") else edge_index
-    if (
-        edge_index.ndim != 2
-        or len(edge_index) != 2
-        or not edge_index.numel()
-        or not _within(edge_index, len(x))
-    ):
-        raise NotCovered("edge_index is empty or invalid")
-    sender, receiver = edge_index.long()
-    return sender, receiver
+def forward(layer: Any, backend: str, /, *args: Any, **kwargs: Any) -> Any:
+    return _FORWARDS[_base(layer).__name__](layer, backend, *args, **kwargs)
 
 
-def _attend(layer: Any, backend: str, blocks: Blocks, scores: Tensor, values: Tensor) -> Tensor:
-    """Scores (nodes, 2, R, H) and values (nodes, H, C) or (nodes, R, H, C) -> (nodes, H, C)."""
-    receiver, sender = blocks.pad(scores).permute(2, 0, 4, 3, 1)
-    out = relation_attention(
-        receiver,
-        sender,
-        blocks.pad(values).transpose(1, -2),
-        blocks.edges,
-        negative_slope=layer.negative_slope,
-        dropout=layer.dropout if layer.training else 0.0,
-        backend=backend,
+def _pair(backend: str, x: Any, *, optional: bool = False) -> tuple[Tensor, Any]:
+    """The features of the senders and of the receivers."""
+    if isinstance(x, Tensor):
+        check_features(x, backend)
+        return x, x
+    if not isinstance(x, tuple | list) or len(x) != 2:
+        raise NotCovered("x is not a tensor or a pair")
+    check_features(x[0], backend)
+    if x[1] is not None or not optional:
+        check_features(x[1], backend)
+    return x[0], x[1]
+
+
+def _with_loops(
+    layer: Any, edge_index: Tensor, features: Tensor | None, loops: int, listed: bool
+) -> tuple[Tensor, Tensor | None, str]:
+    """The edges, their features and the op's `self_loops`. Loops are `listed` only to be returned."""
+    if not layer.add_self_loops:
+        return edge_index, features, "keep"
+    if not listed and features is None:
+        return edge_index, None, "replace"
+    from torch_geometric.utils import add_self_loops, remove_self_loops, scatter
+
+    if listed:
+        edge_index, features = add_self_loops(
+            *remove_self_loops(edge_index, features), layer.fill_value, loops
+        )
+        return edge_index, features, "keep"
+    assert features is not None
+    if isinstance(layer.fill_value, str):
+        sender, receiver = plain(edge_index).long()
+        # The given loops go to one more row, which is dropped.
+        filled = scatter(
+            features, receiver.masked_fill(sender == receiver, loops), 0, loops + 1, layer.fill_value
+        )[:loops]
+    else:
+        filled = add_self_loops(plain(edge_index)[:, :0], features[:0], layer.fill_value, loops)[1]
+    return edge_index, torch.cat([features, filled]), "replace"
+
+
+def _edge_term(lin_edge: Any, features: Tensor | None, width: int) -> tuple[Tensor | None, Tensor | None]:
+    """The op's `edge_key` and `edge_attr`. Few features are projected inside the kernel."""
+    if features is None:
+        return None, None
+    if is_plain_linear(lin_edge) and lin_edge.bias is None and features.shape[1] <= max(32, width // 4):
+        return lin_edge.weight.T, features
+    return project(lin_edge, features), None
+
+
+def _join_heads(layer: Any, out: Tensor) -> Tensor:
+    return out if layer.concat else out.view(-1, layer.heads, layer.out_channels).mean(1)
+
+
+def _finish(
+    layer: Any,
+    backend: str,
+    operands: Operands,
+    edge_index: Tensor,
+    options: GraphOptions,
+    residual: Tensor | None,
+    listed: bool,
+) -> Any:
+    """The end of GATConv and GATv2Conv, whose weights are returned after dropout."""
+    out, weights = attend(operands, edge_index, options, backend)
+    out = cast(
+        out,
+        torch.promote_types(out.dtype, layer.att.dtype if options.score == "gatv2" else layer.att_src.dtype),
     )
-    return blocks.unpad(out.transpose(1, 2)).to(torch.promote_types(scores.dtype, values.dtype))
+    out = add_to(add_to(_join_heads(layer, out), residual), layer.bias)
+    if not listed:
+        return out
+    return out, (edge_index, cast(drop_weights(weights, operands.seed, options.dropout), out.dtype))
 
 
 def _gat(
@@ -112,67 +146,115 @@ def _gat(
     edge_attr: Any = None,
     size: Any = None,
     return_attention_weights: Any = None,
-) -> Tensor:
-    extras = {"edge_attr": edge_attr, "size": size, "return_attention_weights": return_attention_weights}
-    sender, receiver = _check(layer, backend, x, edge_index, **extras)
-    if layer.add_self_loops:  # Exactly one a node, in place of any that were given.
-        node, other = torch.arange(len(x), device=x.device), (sender != receiver).nonzero()[:, 0]
-        sender, receiver = (torch.cat([end.index_select(0, other), node]) for end in (sender, receiver))
-    blocks = split_into_blocks(sender, receiver, torch.zeros_like(sender), len(x))
+) -> Any:
+    check_call(layer, edge_index)
+    source, target = _pair(backend, x, optional=True)
+    senders, heads = source.shape[0], layer.heads
+    receivers = target.shape[0] if target is not None else senders if size is None else size[1]
+    if size is not None and (size[0] != senders or size[1] != receivers or receivers is None):
+        raise NotCovered("size does not give the features' sizes")
+    listed = wants_weights("GATConv", return_attention_weights)
+    features = None if edge_attr is None or layer.lin_edge is None else edge_features(edge_attr, edge_index)
 
-    shape = len(x), layer.heads, layer.out_channels
-    values = (layer.lin_src if layer.lin is None else layer.lin)(x).view(shape)
-    # A block-diagonal matrix scores all heads in one product, in the parameters' dtype as PyG does.
-    vectors = torch.cat([layer.att_dst, layer.att_src])
-    weight = (
-        torch.eye(layer.heads, dtype=vectors.dtype, device=x.device)[:, :, None] * vectors[:, :, None]
-    ).flatten(2)
-    with torch.autocast(x.device.type, enabled=False):
-        scores = (values.flatten(1).to(weight.dtype) @ weight.flatten(0, 1).T).unflatten(1, (2, 1, -1))
-    if layer.lin is None:
-        targets = (layer.lin_dst(x).view(shape) * layer.att_dst).sum(-1)
-        scores = torch.stack([targets[:, None], scores[:, 1]], 1)
-    out = _attend(layer, backend, blocks, scores, values)
-    out = out.flatten(1) if layer.concat else out.mean(1)
-    if layer.res is not None:
-        out = out + layer.res(x)
-    return out if layer.bias is None else out + layer.bias
+    residual = None if target is None or layer.res is None else project(layer.res, target)
+    shared = layer.lin
+    values = project(layer.lin_src if shared is None else shared, source)
+    if target is None:
+        keys = (values.view(senders, heads, -1) * layer.att_src).sum(2)
+        queries, weight = keys.new_zeros(receivers, heads), None
+    else:
+        same = shared is not None and isinstance(x, Tensor)
+        queries = values if same else project(layer.lin_dst if shared is None else shared, target)
+        keys, weight = values, torch.cat([layer.att_dst, layer.att_src])
+
+    edge_index, features, self_loops = _with_loops(
+        layer, edge_index, features, min(senders, receivers), listed
+    )
+    bias = None
+    if features is not None and is_plain_linear(layer.lin_edge) and layer.lin_edge.bias is None:
+        # The score vector passes through the projection, so each edge is projected to one number a head.
+        bias = linear(
+            features,
+            (layer.lin_edge.weight.view(heads, layer.out_channels, -1) * layer.att_edge[0, :, :, None]).sum(
+                1
+            ),
+        )
+    elif features is not None:
+        bias = (layer.lin_edge(features).view(-1, heads, layer.out_channels) * layer.att_edge).sum(2)
+    dropout = float(layer.dropout) if layer.training else 0.0
+    operands = Operands(queries, keys, values, weight, bias, seed=new_seed(dropout, source.device))
+    options = GraphOptions("additive", heads, False, self_loops, float(layer.negative_slope), 1.0, dropout)
+    return _finish(layer, backend, operands, edge_index, options, residual, listed)
 
 
-def relation_weights(layer: Any) -> Tensor:
-    """An RGATConv's (R, in, H C) matrices, from whichever decomposition it keeps."""
-    if layer.num_bases is not None:
-        return torch.einsum("rb,bio->rio", layer.att, layer.basis)
-    if layer.num_blocks is not None:
-        return torch.stack([torch.block_diag(*blocks) for blocks in layer.weight])
-    return layer.weight
-
-
-def _rgat(
+def _gatv2(
     layer: Any,
     backend: str,
     x: Any,
     edge_index: Any,
-    edge_type: Any = None,
     edge_attr: Any = None,
-    size: Any = None,
     return_attention_weights: Any = None,
-) -> Tensor:
-    extras = {"edge_attr": edge_attr, "size": size, "return_attention_weights": return_attention_weights}
-    sender, receiver = _check(layer, backend, x, edge_index, **extras)
-    typed = (
-        isinstance(edge_type, Tensor)
-        and edge_type.shape == sender.shape
-        and not edge_type.is_floating_point()
-    )
-    if not typed or not _within(edge_type, layer.num_relations):
-        raise NotCovered("edge_type is missing or invalid")
-    blocks = split_into_blocks(sender, receiver, edge_type, len(x))
+) -> Any:
+    check_call(layer, edge_index)
+    source, target = _pair(backend, x)
+    listed = wants_weights("GATv2Conv", return_attention_weights)
+    if edge_attr is not None and layer.lin_edge is None:
+        raise NotCovered("edge_attr was passed, but the layer has no edge_dim")
+    features = None if edge_attr is None else edge_features(edge_attr, edge_index)
 
-    weight = relation_weights(layer)
-    values = (x @ weight.transpose(0, 1).flatten(1)).view(
-        len(x), len(weight), layer.heads, layer.out_channels
+    residual = None if layer.res is None else project(layer.res, target)
+    keys = project(layer.lin_l, source)
+    queries = keys if layer.share_weights and isinstance(x, Tensor) else project(layer.lin_r, target)
+    loops = min(source.shape[0], target.shape[0])
+    edge_index, features, self_loops = _with_loops(layer, edge_index, features, loops, listed)
+    term, features = _edge_term(layer.lin_edge, features, keys.shape[1])
+    dropout = float(layer.dropout) if layer.training else 0.0
+    operands = Operands(
+        queries, keys, keys, layer.att, None, term, None, features, seed=new_seed(dropout, source.device)
     )
-    score_weight = torch.einsum("rio,soh->isrh", weight, torch.stack([layer.q, layer.k]))
-    scores = (x @ score_weight.flatten(1)).unflatten(1, score_weight.shape[1:])
-    return layer.update(_attend(layer, backend, blocks, scores, values))
+    options = GraphOptions("gatv2", layer.heads, False, self_loops, float(layer.negative_slope), 1.0, dropout)
+    return _finish(layer, backend, operands, edge_index, options, residual, listed)
+
+
+def _transformer(
+    layer: Any,
+    backend: str,
+    x: Any,
+    edge_index: Any,
+    edge_attr: Any = None,
+    return_attention_weights: Any = None,
+) -> Any:
+    check_call(layer, edge_index)
+    source, target = _pair(backend, x)
+    listed = wants_weights("TransformerConv", return_attention_weights)
+    if (edge_attr is None) != (layer.lin_edge is None):
+        raise NotCovered("it got edge_attr without having an edge_dim, or the reverse")
+    features = None if edge_attr is None else edge_features(edge_attr, edge_index)
+
+    queries = project(layer.lin_query, target)
+    keys, values = project(layer.lin_key, source), project(layer.lin_value, source)
+    term, features = _edge_term(layer.lin_edge, features, keys.shape[1])
+    dropout = float(layer.dropout) if layer.training else 0.0
+    operands = Operands(
+        queries, keys, values, None, None, term, term, features, seed=new_seed(dropout, source.device)
+    )
+    options = GraphOptions("dot", layer.heads, False, "keep", 0.0, layer.out_channels**-0.5, dropout)
+    out, weights = attend(operands, edge_index, options, backend)
+    del queries, keys, values, operands  # Without gradients, this frees them before the next projection.
+    out = _join_heads(layer, out)
+    if layer.root_weight:
+        root = project(layer.lin_skip, target)
+        if layer.lin_beta is None:
+            out = add_to(out, root)
+        else:
+            out = torch.lerp(out, root, layer.lin_beta(torch.cat([out, root, out - root], 1)).sigmoid())
+    return (out, (edge_index, cast(weights, out.dtype))) if listed else out
+
+
+_FORWARDS: dict[str, Forward] = {
+    "GATConv": _gat,
+    "GATv2Conv": _gatv2,
+    "TransformerConv": _transformer,
+    "RGATConv": rgat,
+    "DenseGATConv": dense_gat,
+}

@@ -1,15 +1,17 @@
 """Multi-head attention over a relation bitmask."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from amgn_kernels import reference
-from amgn_kernels.backends import load
+from amgn_kernels.backends import MAX_NODES, load
 from amgn_kernels.buffers import new_attention_grads, new_attention_output
-from amgn_kernels.edges import MAX_RELATIONS
+from amgn_kernels.edges import MAX_RELATIONS, list_links
+from amgn_kernels.graph_arguments import GraphOptions, Operands
 from amgn_kernels.ops.arguments import (
     cast,
     check_edges,
@@ -20,10 +22,10 @@ from amgn_kernels.ops.arguments import (
     compute_dtype,
     no_autocast,
 )
-from amgn_kernels.ops.library import define, first_order_only
+from amgn_kernels.ops.fallback import needs_reference, reference_gradients
+from amgn_kernels.ops.graph_attention import Normalize, attend, check_options, new_seed
+from amgn_kernels.ops.library import define
 from amgn_kernels.options import Options
-
-Normalize = Literal["receiver", "sender"]
 
 _OPTIONS = "int[] relations, float slope, bool by_sender, float dropout, str backend"
 _ATTENTION = "Tensor receiver_score, Tensor sender_score, Tensor values, Tensor edges, Tensor? seed"
@@ -44,7 +46,8 @@ def relation_attention(
 
     alpha is the softmax of LeakyReLU(receiver_score[r, i] + sender_score[r, j]) over the links of each
     receiver, or of each sender. A node that hears nobody gets zeros. `dropout` applies to alpha whenever
-    it is not zero, and follows torch's seed.
+    it is not zero, and follows torch's seed. Graphs of over 512 nodes are listed as edges for
+    `graph_attention`.
 
     Shapes (B graphs, H heads, R relations, N nodes, D features):
         receiver_score, sender_score: (B, H, R, N); relation r is bit r
@@ -59,14 +62,48 @@ def relation_attention(
     device = common_device(values, receiver_score, sender_score, edges)
     values = cast(values, compute_dtype("values", values))
     wide = torch.promote_types(values.dtype, torch.float32)
-    seed = torch.randint(2**31, (), device=device) if dropout else None
+    seed = new_seed(dropout, device)
     tensors = cast(receiver_score, wide), cast(sender_score, wide), values, edges, seed
 
+    if count > MAX_NODES and values.numel():
+        return _as_edge_list(*tensors, options, backend)
     backend = choose_backend(backend, device, values.dtype, count)
     if backend == "reference" or not values.numel():
         with no_autocast(device):
             return reference.relation_attention(*tensors, options)
     return attention_op(*tensors, *options, backend)
+
+
+def _as_edge_list(
+    receiver_score: Tensor,
+    sender_score: Tensor,
+    values: Tensor,
+    edges: Tensor,
+    seed: Tensor | None,
+    options: Options,
+    backend: str,
+) -> Tensor:
+    """The batch as one graph. A "pair" is a node with a relation, numbered node * R + relation."""
+    graphs, heads, relations, count = receiver_score.shape
+    edge_index, relation = list_links(edges, relations)
+    receivers, senders = (
+        score.permute(0, 3, 2, 1).reshape(-1, heads) for score in (receiver_score, sender_score)
+    )
+    rows = values.transpose(1, -2).reshape(-1, heads * values.shape[-1])
+    if relations == 1:
+        operands = Operands(
+            *((senders, receivers) if options.by_sender else (receivers, senders)), rows, seed=seed
+        )
+    else:
+        sending, receiving = edge_index * relations + relation
+        bias = receivers.index_select(0, receiving) + senders.index_select(0, sending)
+        zeros = bias.new_zeros(graphs * count, heads)
+        operands = Operands(zeros, zeros, rows, edge_bias=bias, seed=seed)
+        if values.ndim == 5:
+            nothing = rows.new_zeros(rows.shape[1]).expand(graphs * count, -1)
+            operands = operands._replace(value=nothing, edge_value=rows, edge_type=sending)
+    listed = GraphOptions("additive", heads, options.by_sender, slope=options.slope, dropout=options.dropout)
+    return attend(operands, edge_index, listed, backend)[0].view(graphs, count, heads, -1).transpose(1, 2)
 
 
 def attention_weights(
@@ -108,10 +145,7 @@ def _attention_options(
         )
     check_shape("sender_score", sender_score, tuple(receiver_score.shape))
     check_edges(edges, receiver_score.shape[0], receiver_score.shape[3])
-    if normalize not in ("receiver", "sender"):
-        raise ValueError(f"normalize must be 'receiver' or 'sender', got {normalize!r}")
-    if not 0 <= dropout <= 1:
-        raise ValueError(f"dropout must lie in 0..1, got {dropout}")
+    check_options(normalize, dropout)
     return Options(tuple(range(receiver_score.shape[2])), float(slope), normalize == "sender", float(dropout))
 
 
@@ -145,8 +179,17 @@ def _save_attention(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 def _attention_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    first_order_only()
-    return *attention_backward_op(grad, *ctx.saved_tensors, *ctx.options), *[None] * 7
+    if not needs_reference(grad):
+        return *attention_backward_op(grad, *ctx.saved_tensors, *ctx.options), *[None] * 7
+    options = Options(tuple(ctx.options[0]), *ctx.options[1:-1])
+    grads = reference_gradients(
+        "relation_attention",
+        lambda *tensors: [partial(reference.relation_attention, options=options)(*tensors)],
+        ctx.saved_tensors,
+        [*ctx.needs_input_grad[:3], False, False],
+        [grad],
+    )
+    return *grads, *[None] * 5
 
 
 torch.library.register_autograd(attention_op, _attention_gradients, setup_context=_save_attention)

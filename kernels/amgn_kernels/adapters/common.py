@@ -1,0 +1,138 @@
+"""What the adapters share: the way to decline, checks of a call, and projections."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from amgn_kernels import onednn
+from amgn_kernels.backends import choose
+from amgn_kernels.ops.graph_attention import choose_graph_backend
+from amgn_kernels.ops.library import is_traced
+
+Forward = Callable[..., Any]  # forward(layer, backend, *the layer's arguments)
+
+_ONEDNN_PRODUCTS = 1 << 21  # With fewer multiplications than this, oneDNN's longer start outweighs its speed.
+_LINEARS = (("torch.nn.modules.linear", "Linear"), ("torch_geometric.nn.dense.linear", "Linear"))
+
+
+class NotCovered(Exception):
+    """An adapter raises this, with the reason, to have the layer's own code run."""
+
+
+def check_features(x: Any, backend: str, ndim: int = 2, *, bitmask: bool = False) -> None:
+    """Decline node features that no fused backend takes."""
+    if not isinstance(x, Tensor) or x.ndim != ndim or not x.is_floating_point() or x.layout != torch.strided:
+        raise NotCovered(f"the features are not a dense floating-point tensor with {ndim} axes")
+    if backend == "auto":
+        chosen = (
+            choose(backend, x.device, x.dtype, False)
+            if bitmask
+            else choose_graph_backend(backend, x.device, x.dtype)
+        )
+        if chosen == "reference":
+            raise NotCovered(f"no fused backend runs {x.dtype} on {x.device.type}")
+
+
+def is_unhooked(module: nn.Module) -> bool:
+    return not (
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether its weight says all that it does. A lazy, hooked, quantised or LoRA layer must be called."""
+    kind = type(module)
+    return (
+        (kind.__module__, kind.__name__) in _LINEARS
+        and is_unhooked(module)
+        and type(module.weight) in (nn.Parameter, Tensor)
+    )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, by the faster library for its size."""
+    if is_traced(x) or x.numel() * weight.shape[0] < _ONEDNN_PRODUCTS:
+        return F.linear(x, weight, bias)
+    return onednn.linear(x, weight, bias)
+
+
+def project(module: Any, x: Tensor) -> Tensor:
+    """`module(x)` for a layer's linear submodule."""
+    return linear(x, module.weight, module.bias) if is_plain_linear(module) else module(x)
+
+
+def add_to(out: Tensor, other: Tensor | None) -> Tensor:
+    """The sum, in the place of `out` where their dtypes allow. No backward pass may need `out`."""
+    if other is None:
+        return out
+    return out.add_(other) if out.dtype == other.dtype else out + other
+
+
+@contextmanager
+def probing(layer: nn.Module, dtype: torch.dtype, family: str) -> Iterator[Any]:
+    """A copy of `layer` on the CPU with random weights, on which to compare its own code with an adapter's.
+
+    Many projects copy a class and change it, so its name proves nothing. The random state is left as it was.
+    """
+    try:
+        with (
+            torch.random.fork_rng([]),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast("cpu", enabled=False),
+        ):
+            twin = copy.deepcopy(layer).to("cpu", dtype).requires_grad_()
+            torch.default_generator.manual_seed(0)
+            for parameter in twin.parameters():
+                parameter.data.normal_(std=max(parameter.shape, default=1) ** -0.5)
+            yield twin
+    except (
+        AssertionError,
+        AttributeError,
+        IndexError,
+        KeyError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise NotCovered(f"it could not be checked against {family} ({error})") from error
+
+
+def agrees(layer: nn.Module, forward: Forward, *args: Any, **kwargs: Any) -> bool:
+    """Whether `forward` gives the results, gradients and buffers of the layer's own code, in both modes."""
+    for training in (False, True):
+        found = []
+        for ours in (False, True):
+            twin = copy.deepcopy(layer).train(training)
+            torch.default_generator.manual_seed(1)
+            out = forward(twin, "reference", *args, **kwargs) if ours else twin.forward(*args, **kwargs)
+            first = out if isinstance(out, Tensor) else out[0]
+            torch.default_generator.manual_seed(2)
+            grads = torch.autograd.grad(
+                first, list(twin.parameters()), torch.randn_like(first), materialize_grads=True
+            )
+            found.append((out, torch.cat([grad.flatten() for grad in grads]), list(twin.buffers())))
+        if not _close(*found):
+            return False
+    return True
+
+
+def _close(theirs: Any, ours: Any) -> bool:
+    if isinstance(theirs, Tensor) and isinstance(ours, Tensor):
+        if theirs.shape != ours.shape:
+            return False
+        if not theirs.is_floating_point():
+            return torch.equal(theirs, ours)
+        return bool((theirs - ours).norm() <= torch.finfo(theirs.dtype).eps ** 0.5 * theirs.norm())
+    if type(theirs) is not type(ours) or not isinstance(theirs, tuple | list) or len(theirs) != len(ours):
+        return False
+    return all(map(_close, theirs, ours))

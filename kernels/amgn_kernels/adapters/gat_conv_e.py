@@ -1,0 +1,162 @@
+"""The GATConvE layer of QA-GNN and GreaseLM.
+
+An edge's embedding depends only on its "kind": its relation and the types of its two nodes. So the edge
+encoder runs once for each kind, and its BatchNorm weighs the kinds by their counts. The sender asks, the
+softmax is per sender, and each message is multiplied by its sender's degree.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from amgn_kernels.adapters.common import (
+    Forward,
+    NotCovered,
+    agrees,
+    check_features,
+    is_plain_linear,
+    is_unhooked,
+    linear,
+    probing,
+    project,
+)
+from amgn_kernels.adapters.message_passing import check_aggregation, check_call, plain
+from amgn_kernels.graph_arguments import GraphOptions, Operands
+from amgn_kernels.graph_reference import with_self_loops
+from amgn_kernels.ops.arguments import cast
+from amgn_kernels.ops.graph_attention import attend
+
+_PARAMETERS = ["x", "edge_index", "edge_type", "node_type", "node_feature_extra", "return_attention_weights"]
+_ROW_WISE = (nn.Linear, nn.BatchNorm1d, nn.ReLU, nn.GELU, nn.LayerNorm)
+
+
+def recognises(layer: nn.Module) -> bool:
+    return any(kind.__name__ == "GATConvE" for kind in type(layer).__mro__)
+
+
+def select(layer: Any) -> Forward:
+    parameters = inspect.signature(layer.forward).parameters
+    if list(parameters) != _PARAMETERS or "forward" in vars(layer):
+        raise NotCovered("its forward() is neither QA-GNN's nor GreaseLM's")
+    # The originals make their one-hot vectors in float32.
+    with probing(layer, torch.float32, "QA-GNN's and GreaseLM's layer") as twin:
+        if hasattr(twin, "aggr_module"):
+            check_aggregation(twin)
+        x, extra = torch.randn(2, 12, twin.emb_dim)
+        edge_index = torch.randint(11, (2, 40))
+        edge_index[:, 0] = 0
+        call = x, edge_index, torch.randint(twin.n_etype, (40,)), torch.randint(twin.n_ntype, (12,)), extra
+        for forward in (_with_edges, _for_given_edges):
+            if agrees(twin, forward, *call) and agrees(
+                twin, forward, *call, not parameters[_PARAMETERS[-1]].default
+            ):
+                return forward
+    raise NotCovered("it computes something other than QA-GNN's and GreaseLM's layer")
+
+
+def _with_edges(layer: Any, backend: str, /, *args: Any, **kwargs: Any) -> Any:
+    """The usual form, which on request returns (out, (edge_index, weights)), self loops included."""
+    out, edge_index, weights = _attend(layer, backend, False, *args, **kwargs)
+    return out if weights is None else (out, (with_self_loops(edge_index, out.shape[0]), weights))
+
+
+def _for_given_edges(layer: Any, backend: str, /, *args: Any, **kwargs: Any) -> Any:
+    """A form of QA-GNN's that unless told not to returns (out, weights), without those of the self loops."""
+    out, edge_index, weights = _attend(layer, backend, True, *args, **kwargs)
+    return out if weights is None else (out, weights[: edge_index.shape[1]])
+
+
+def _counts(indices: Tensor, size: int) -> Tensor:
+    """As torch.bincount, which would wait for the device."""
+    return indices.new_zeros(size).scatter_add_(0, indices, torch.ones_like(indices))
+
+
+def _weighted_batch_norm(norm: Any, rows: Tensor, counts: Tensor, total: int) -> Tensor:
+    """BatchNorm in training, as if each row stood `counts` times in a batch of `total`."""
+    wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    shares = counts[:, None].to(wide.dtype) / total
+    mean = (shares * wide).sum(0)
+    variance = (shares * (wide - mean).square()).sum(0)
+    if norm.training and norm.track_running_stats:
+        with torch.no_grad():
+            batches = norm.num_batches_tracked.add_(1)
+            step = 1 / batches if norm.momentum is None else norm.momentum
+            # As in torch's BatchNorm, the version stays: another call may have saved these for its backward
+            # pass.
+            norm.running_mean.data.add_(step * (mean - norm.running_mean))
+            norm.running_var.data.add_(step * (variance * total / (total - 1) - norm.running_var))
+    out = (wide - mean) * (variance + norm.eps).rsqrt()
+    out = out if norm.weight is None else out * norm.weight
+    return cast(out if norm.bias is None else out + norm.bias, rows.dtype)
+
+
+def _embed_edges(layer: Any, kinds: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """A row for each kind with the edges' `kinds`, or a row for each edge with None."""
+    types, relations, encoder = layer.n_ntype, layer.n_etype + 1, layer.edge_encoder
+    count = relations * types * types
+    by_kind = (
+        kinds.shape[0] > count
+        and type(encoder) is nn.Sequential
+        and is_unhooked(encoder)
+        and all(type(step) in _ROW_WISE and is_unhooked(step) for step in encoder)
+    )
+    kind = torch.arange(count, device=kinds.device) if by_kind else kinds
+    places = torch.stack(
+        [kind // (types * types), relations + kind // types % types, relations + types + kind % types], 1
+    )
+    rows = places.new_zeros((kind.shape[0], relations + 2 * types), dtype=dtype).scatter_(1, places, 1.0)
+    if not by_kind:
+        return encoder(rows), None
+    for step in encoder:
+        if type(step) is nn.BatchNorm1d and (step.training or step.running_mean is None):
+            rows = _weighted_batch_norm(step, rows, _counts(kinds, count), kinds.shape[0])
+        else:
+            rows = step(rows)
+    return rows, kinds
+
+
+def _attend(
+    layer: Any,
+    backend: str,
+    weights_by_default: bool,
+    x: Any,
+    edge_index: Any,
+    edge_type: Tensor,
+    node_type: Tensor,
+    node_feature_extra: Tensor,
+    return_attention_weights: Any = None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    check_features(x, backend)
+    check_call(layer, edge_index)
+    if not (is_plain_linear(layer.linear_key) and is_plain_linear(layer.linear_msg)):
+        raise NotCovered("linear_key or linear_msg is hooked, or is not a plain linear layer")
+    edge_index, nodes, types = plain(edge_index), x.shape[0], layer.n_ntype
+    if edge_type.shape != edge_index.shape[1:] or node_type.shape != (nodes,):
+        raise NotCovered("edge_type or node_type has the wrong shape")
+
+    # Selecting from a range checks it, so that a bad type cannot pass for another kind.
+    node_type = torch.arange(types, device=x.device).index_select(0, node_type)
+    relation = torch.arange(layer.n_etype + 1, device=x.device).index_select(0, edge_type)
+    sender, receiver = with_self_loops(edge_index.long(), nodes)
+    relation = F.pad(relation, (0, nodes), value=layer.n_etype)
+    kinds = (relation * types + node_type.index_select(0, sender)) * types + node_type.index_select(
+        0, receiver
+    )
+    embeddings, row = _embed_edges(layer, kinds, layer.linear_key.weight.dtype)
+
+    states = torch.cat([x, node_feature_extra], 1)
+    parts = []
+    for module in (layer.linear_key, layer.linear_msg):
+        for_nodes, for_edges = module.weight.split(states.shape[1], 1)
+        parts += [linear(states, for_nodes, module.bias), linear(embeddings, for_edges)]
+    keys, edge_keys, values, edge_values = parts
+    degrees = _counts(sender, nodes).index_select(0, sender)
+    queries = project(layer.linear_query, states)
+    operands = Operands(queries, keys, values, None, None, edge_keys, edge_values, None, row, degrees)
+    options = GraphOptions("dot", layer.head_count, True, "append", scale=layer.dim_per_head**-0.5)
+    out, weights = attend(operands, edge_index, options, backend)
+    wanted = weights_by_default if return_attention_weights is None else return_attention_weights
+    return layer.mlp(out), edge_index, cast(weights, out.dtype) if wanted else None

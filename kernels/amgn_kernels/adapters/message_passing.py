@@ -1,0 +1,77 @@
+"""Checks for layers built on PyG's MessagePassing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amgn_kernels.adapters.common import NotCovered
+from amgn_kernels.ops.graph_attention import INDEX_DTYPES
+
+_HOOKS = [
+    f"_{step}_forward_{when}hooks"
+    for step in ("propagate", "message", "aggregate", "edge_update")
+    for when in ("pre_", "")
+]
+_FOR_FALSE: dict[str, bool] = {}
+
+
+def check_aggregation(layer: Any) -> None:
+    if type(layer.aggr_module).__name__ != "SumAggregation":
+        raise NotCovered(f"it has aggr={layer.aggr!r}, and only a sum is covered")
+    if layer.flow != "source_to_target":
+        raise NotCovered(f"it has flow={layer.flow!r}")
+
+
+def check_call(layer: Any, edge_index: Any) -> None:
+    """Decline a call whose messages someone wants to see, or whose edges are not a list."""
+    state = layer.__dict__
+    if state.get("_explain"):
+        raise NotCovered("it is being explained")
+    for hooks in _HOOKS:
+        if state.get(hooks):
+            raise NotCovered("it has message-passing hooks")
+    if (
+        not isinstance(edge_index, Tensor)
+        or edge_index.layout != torch.strided
+        or edge_index.dtype not in INDEX_DTYPES
+    ):
+        raise NotCovered("edge_index is a sparse matrix, or does not hold integers")
+
+
+def plain(edge_index: Any) -> Tensor:
+    """The tensor inside PyG's EdgeIndex."""
+    return edge_index.as_tensor() if hasattr(edge_index, "as_tensor") else edge_index
+
+
+def edge_features(edge_attr: Any, edge_index: Tensor) -> Tensor:
+    """(edges, features), from that or from (edges,)."""
+    if not isinstance(edge_attr, Tensor) or edge_attr.ndim not in (1, 2) or not edge_attr.is_floating_point():
+        raise NotCovered("edge_attr is not a floating-point vector or matrix")
+    if edge_attr.shape[0] != edge_index.shape[1]:
+        raise NotCovered("edge_attr does not have a row for each edge")
+    return edge_attr[:, None] if edge_attr.ndim == 1 else edge_attr
+
+
+@torch.compiler.assume_constant_result
+def _returns_weights_for_false(name: str) -> bool:
+    if name not in _FOR_FALSE:
+        from torch_geometric import nn
+
+        with torch.random.fork_rng([]), torch.device("cpu"):
+            index = torch.zeros(2, 1, dtype=torch.long)
+            layer = nn.RGATConv(1, 1, 1) if name == "RGATConv" else getattr(nn, name)(1, 1)
+            types = {"edge_type": index[0]} if name == "RGATConv" else {}
+            _FOR_FALSE[name] = isinstance(
+                layer(torch.ones(1, 1), index, **types, return_attention_weights=False), tuple
+            )
+    return _FOR_FALSE[name]
+
+
+def wants_weights(name: str, flag: Any) -> bool:
+    """Whether PyG's class `name` returns weights for this flag. In some releases it does for False."""
+    if flag is None or flag is True:
+        return flag is True
+    if flag is not False:
+        raise NotCovered("return_attention_weights is not a bool")
+    return _returns_weights_for_false(name)

@@ -1,0 +1,18 @@
+"""Telling that a layer which no adapter knows is graph attention, so that `fuse` can say that it left it."""
+
+import re
+
+from torch import nn
+
+_NAME = re.compile(r"GAT(?!ED|ING|E$)|Graph\w*Att(n|ention)|^(FA|DNA)Conv$")
+_MESSAGE_STEPS = ("message", "edge_update")
+
+
+def looks_like_attention(layer: nn.Module) -> bool:
+    """By the name of its class, or by a softmax over its messages."""
+    if _NAME.search(type(layer).__name__):
+        return True
+    if getattr(layer, "attention", None) is False:  # PyG's GeneralConv has a softmax that it may not use.
+        return False
+    codes = (getattr(getattr(type(layer), step, None), "__code__", None) for step in _MESSAGE_STEPS)
+    return any(code is not None and "softmax" in code.co_names for code in codes)

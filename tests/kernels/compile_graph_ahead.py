@@ -1,0 +1,49 @@
+"""Compiles graph_attention's Triton kernels for absent GPUs, through the host code that launches them.
+
+Run as `python -m tests.kernels.compile_graph_ahead [all]`, without TRITON_INTERPRET. Prints a JSON row for
+each kernel. Each architecture takes one of the three scores, or with `all`, every one.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+
+from amgn_kernels import backends, parity
+from amgn_kernels.backends.triton import graph
+from tests.kernels.compile_ahead import AbsentGPU, describe
+from tests.kernels.graph_cases import bind, graph_inputs, random_edge_index
+
+CASES = {
+    80: (torch.float32, {"score": "additive", "heads": 1, "dim": 16, "terms": "per edge"}),
+    86: (torch.float16, {"score": "dot", "heads": 4, "dim": 50, "terms": "by type", "shared": True}),
+    90: (
+        torch.bfloat16,
+        {"score": "gatv2", "heads": 4, "dim": 32, "terms": "by features", "extras": True, "dropout": 0.1},
+    ),
+}
+
+
+class NumberedGPU(AbsentGPU):
+    def get_current_device(self):
+        return self.arch  # Triton keeps its binaries by device.
+
+
+def compile_case(arch, dtype, case):
+    def compile_only(kernel, grid, tile, *args):
+        binary = kernel.warmup(*args, grid=grid, num_warps=tile.warps, num_stages=tile.stages)
+        print(json.dumps({"arch": arch, "score": case["score"], **describe(binary)}), flush=True)
+
+    triton.runtime.driver.set_active(NumberedGPU(arch))
+    graph.launch = compile_only
+    inputs, options = graph_inputs(random_edge_index(9, 9, 300), 9, 9, **case)
+    op, leaves = bind(inputs, options, "triton"), [tensor.to(dtype) for tensor in inputs.values()]
+    parity.results(op, leaves, bind(inputs, options, "reference")(*leaves))
+
+
+if __name__ == "__main__":
+    backends.load("triton").refusal = lambda device, dtype: None
+    for arch, own in CASES.items():
+        for dtype, case in CASES.values() if sys.argv[1:] == ["all"] else [own]:
+            compile_case(arch, dtype, case)
