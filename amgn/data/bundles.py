@@ -26,10 +26,13 @@ def _is_table(record: Record, column_type: type) -> bool:
     return bool(_question(record)) and all(isinstance(column, column_type) for column in record.values())
 
 
-def _rows_by_column(record: Record) -> Iterator[Record]:
+def _rows_by_column(record: Record) -> Iterable[Record]:
     """{column: {row: value}}. A row's label is its id, unless a column gives one."""
-    for label in _question(record):
-        yield {"question_id": label} | {name: column.get(label) for name, column in record.items()}
+    rows: dict[str, dict[str, Any]] = {}
+    for name, column in record.items():
+        for label, value in column.items():
+            rows.setdefault(label, {"question_id": label})[name] = value
+    return rows.values()
 
 
 def _is_by_row(record: Record) -> bool:

@@ -21,7 +21,7 @@ from amgn.data.fields import (
 )
 from amgn.errors import UserError
 
-_PASSAGE = re.compile(r"^Passage \d+:\r?\n", re.MULTILINE)
+_PASSAGE = re.compile(r"^[^\S\n]*Passage[^\S\n]\d+:[^\S\n]*\n", re.MULTILINE)
 
 
 class Prose(NamedTuple):

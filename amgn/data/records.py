@@ -42,7 +42,7 @@ def _labels(record: Record, layout: Layout) -> Labels:
         kind = hops[0]
     elif layout.convention == "squad" and not kind:
         kind = "answerable" if answer else "unanswerable"
-    return Labels(answer, facts, str(kind) if kind else None, tuple(aliases), layout.convention)
+    return Labels(answer, facts, str(kind).strip() if kind else None, tuple(aliases), layout.convention)
 
 
 @lru_cache(maxsize=64)  # SQuAD asks several questions of each paragraph.

@@ -33,7 +33,7 @@ def marked(key="paragraph_text", **more):
     ]
 
 
-PASSAGES = "".join(f"Passage {n}:\n{t}\n{' '.join(s)}\n\n" for n, (t, s) in enumerate(TEXTS.items(), 1))
+PASSAGES = "".join(f"Passage {n}:{' ' * (n - 1)}\n{t}\n{' '.join(s)}\n\n" for n, (t, s) in enumerate(TEXTS.items(), 1))
 STEPS = [{"support_paragraph": marked()[n] | {"idx": n}} for n in (0, 1, 1, 2)]
 LAYOUTS = {
     "IRCoT": {
@@ -145,6 +145,7 @@ def test_csv_from_a_spreadsheet(path, encoding):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
+        ('{"question": {"0": "q"}, "passage": {"0": "a", "1": "b"}}', 'record 2 .*"question" is missing'),
         ("question,passage\nq,a,b\n", "3 cells, and the header 2"),
         ("question,passage,answer\nq,a\n", "2 cells, and the header 3"),
         ('question,passage\nq,"a', "cut off in record 1"),
