@@ -85,6 +85,9 @@ def _check_settings(settings: dict[str, Any], file: str) -> None:
 
 
 def _is_fast_tokenizer(name: str) -> bool:
+    """transformers would call `from_pretrained` on any class of its own that is named here."""
+    if name.removesuffix("Fast") == "PreTrainedTokenizer":  # Both now stand for the generic fast one.
+        return True
     found = [tokenizer_class_from_name(spelling) for spelling in (name, name.removesuffix("Fast"))]
     return all(isinstance(c, type) and issubclass(c, PreTrainedTokenizerFast) for c in filter(None, found))
 

@@ -96,6 +96,7 @@ def test_what_an_encoders_files_may_not_ask_for(saved, base, file, changes, caus
 @pytest.mark.parametrize("load", BASE_LOADERS, ids=["encoder", "tagger"])
 def test_weights_come_only_from_whole_safetensors(base, load):
     edit(base / "config.json", attn_implementation="sdpa")
+    edit(base / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
     assert load(base)
     weights = load_file(base / "model.safetensors")
     (base / "adapter_config.json").write_text("{}")

@@ -1,4 +1,5 @@
 import json
+import resource
 import shutil
 import socket
 from pathlib import Path
@@ -70,6 +71,20 @@ def test_the_same_command_resumes_a_stopped_run(train, finished, tmp_path, stage
     assert f"{stage}: resuming after step 6" in log and ("selector: already finished" in log) == (
         stage == "reader"
     )
+    assert_same_weights(tmp_path, finished[0])
+    steps = [event.step for event in EventAccumulator(str(tmp_path / "logs" / stage)).Reload().Scalars("loss")]
+    assert steps == [*range(1, len(steps) + 1)] and len(steps) > 7
+
+
+@pytest.mark.parametrize("most_bytes", [0, 3000, 70_000])
+def test_a_full_disk_is_one_line_and_the_run_goes_on_afterwards(train, finished, tmp_path, most_bytes):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, limits[1]))
+    try:
+        train("--out", tmp_path, fails="File too large")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    train("--out", tmp_path)
     assert_same_weights(tmp_path, finished[0])
 
 

@@ -165,7 +165,7 @@ def test_divergence_under_torchrun_ends_the_job_with_its_cause(folder):
         ({"fp16": {"enabled": True}}, "disagrees with precision"),
         ({"zero_optimization": {"stage": 0}}, "stage 1, 2 or 3"),
         ({"zero_optimization": {"stge": 2}}, "DeepSpeed refuses"),
-        ([], "not a DeepSpeed JSON object"),
+        ([], "must hold a JSON object"),
     ],
 )
 def test_a_deepspeed_file_that_cannot_work_is_refused(tmp_path, content, cause):

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
 
 from amgn.errors import UserError
 from amgn.nn.trainable import Trainable
 from amgn.progress import progress
 from amgn_train.batches import BatchOrder, accumulation_steps, micro_batches
 from amgn_train.checkpoints import Checkpoints, TrainingState, restore_weights
+from amgn_train.curves import open_curves
 from amgn_train.engine import Engine, LocalEngine
 from amgn_train.optimizers import build_optimizer, rate_factor, set_step_count, step_count
 from amgn_train.ranks import Ranks
@@ -101,7 +101,7 @@ def fit(
     with ExitStack() as stack:
         total, seen = order.examples_before(steps), order.examples_before(done)
         bar = stack.enter_context(progress(stage.name, total, done=seen, show=ranks.first))
-        curves = stack.enter_context(SummaryWriter(logs, purge_step=done + 1)) if ranks.first else None
+        curves = stack.enter_context(open_curves(logs, done + 1)) if ranks.first else None
         smooth = None
         for step, batch in enumerate(order.between(done, steps), done + 1):
             started = time.perf_counter()
@@ -111,13 +111,11 @@ def fit(
             bar.set_postfix_str(f"loss {smooth:.3f}", refresh=False)
             bar.update(len(batch))
             if curves:
-                curves.add_scalar("loss", loss, step)
-                curves.add_scalar("learning_rate", rate * schedule.learning_rate, step)
-                curves.add_scalar("examples_per_second", len(batch) / (time.perf_counter() - started), step)
+                speed = len(batch) / (time.perf_counter() - started)
+                curves.add(step, loss=loss, learning_rate=rate * schedule.learning_rate, examples_per_second=speed)
             if step % recipe.checkpoint_steps == 0 and step < steps:
                 trainer.state.save(checkpoints.path(step), step)
-                if curves:
-                    curves.flush()
+                if ranks.first:
                     checkpoints.prune(recipe.keep_checkpoints)
     weights = trainer.state.weights()
     trainer.state.engine.close()
