@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from amgn.atomic import refuse_to_replace, write_text
-from amgn.command import Command
+from amgn.command import MAX_COUNT, Command
 from amgn.errors import UserError, printable
 
 if TYPE_CHECKING:
@@ -116,8 +116,12 @@ def predict(
     file: Data,
     out: Annotated[Path, typer.Option(help="Where to write the predictions.", dir_okay=False)],
     model: Model = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Only the first N questions.")] = None,
-    batch_size: Annotated[int, typer.Option(min=1, help="Questions that the reader takes at once.")] = 8,
+    limit: Annotated[
+        int | None, typer.Option(min=1, max=MAX_COUNT, help="Only the first N questions.")
+    ] = None,
+    batch_size: Annotated[
+        int, typer.Option(min=1, max=MAX_COUNT, help="Questions that the reader takes at once.")
+    ] = 8,
     precision: Precision = "auto",
 ) -> None:
     """Write answers and supporting facts in the data set's official format. A stopped run resumes."""

@@ -9,6 +9,8 @@ from typer.core import TyperCommand
 
 from amgn.errors import exit_on_user_error
 
+MAX_COUNT = 10**9  # Of any option that counts.
+
 
 class Command(TyperCommand):
     """Ends with one line on a user's fault, and says so when a repeated option loses a value."""

@@ -45,31 +45,35 @@ def interval(values: np.ndarray) -> tuple[float, float, float]:
 def _scores(example: Example, prediction: Prediction) -> Figures:
     assert example.labels
     scores = score_question(example.labels, prediction.answer, prediction.supporting_facts)
-    return {
-        "answer EM": scores["em"],
-        "answer F1": scores["f1"],
-        "support F1": scores["sp_f1"],
-        "joint F1": scores["joint_f1"],
-        "gold paragraphs selected": example.is_covered_by(prediction.paragraph_indices),
+    figures = {"answer EM": scores["em"], "answer F1": scores["f1"]}
+    if example.has_facts:
+        figures |= {"support F1": scores["sp_f1"], "joint F1": scores["joint_f1"]}
+        figures["gold paragraphs selected"] = example.is_covered_by(prediction.paragraph_indices)
+    return figures | {
         "more than two selected": len(prediction.paragraph_indices) > 2,
         "confidence": prediction.confidence,
     }
 
 
 def _figures(example: Example, shown: Explanation) -> Figures:
-    walks = (
-        chain_figures(example, shown) if isinstance(shown, chain.GraphExplanation) and shown.attention else {}
-    )
-    return _scores(example, shown.prediction) | walks
+    figures = _scores(example, shown.prediction)
+    if example.has_facts and isinstance(shown, chain.GraphExplanation) and shown.attention:
+        figures |= chain_figures(example, shown)
+    return figures
+
+
+def _percent(rows: Sequence[Figures], key: str) -> np.ndarray:
+    """Of the questions that have this figure: those without supporting facts lack some."""
+    return 100 * np.array([row[key] for row in rows if key in row], dtype=float)
 
 
 def _print(name: str, rows: Sequence[Figures], baseline: Sequence[Figures] | None = None) -> None:
     print(f"\n{name}: {len(rows)} questions, in percent")
-    for key in rows[0]:
-        values = 100 * np.array([row[key] for row in rows], dtype=float)
+    for key in dict.fromkeys(key for row in rows for key in row):
+        values = _percent(rows, key)
         line = "  {:<33}{:5.1f} [{:.1f}, {:.1f}]".format(key, *interval(values))
-        if baseline and key in baseline[0]:
-            gaps = values - 100 * np.array([row[key] for row in baseline], dtype=float)
+        if baseline and len(_percent(baseline, key)) == len(values):
+            gaps = values - _percent(baseline, key)
             line += "   less the first: {:+.1f} [{:+.1f}, {:+.1f}]".format(*interval(gaps))
         print(line)
     bins = np.digitize([row["confidence"] for row in rows], _CONFIDENCE_EDGES)
@@ -127,11 +131,12 @@ def ask_pooled(
             # The prediction's indices are into the candidates.
             scores = _scores(replace(candidates, labels=example.labels), prediction)
             gold = {example.paragraphs[i].display_title for i in example.gold()}
-            rows.append(
-                {key: scores[key] for key in ("answer EM", "answer F1", "confidence")}
-                | {"gold titles among the candidates": gold <= {p.title for p in candidates.paragraphs}}
-                | {"gold titles selected": gold <= set(prediction.paragraphs)}
-            )
+            rows.append({key: scores[key] for key in ("answer EM", "answer F1", "confidence")})
+            if example.has_facts:
+                rows[-1]["gold titles among the candidates"] = gold <= {
+                    p.title for p in candidates.paragraphs
+                }
+                rows[-1]["gold titles selected"] = gold <= set(prediction.paragraphs)
     _print(f"{model}, over {len(paragraphs):,} paragraphs", rows)
 
 

@@ -72,7 +72,9 @@ def test_the_same_command_resumes_a_stopped_run(train, finished, tmp_path, stage
         stage == "reader"
     )
     assert_same_weights(tmp_path, finished[0])
-    steps = [event.step for event in EventAccumulator(str(tmp_path / "logs" / stage)).Reload().Scalars("loss")]
+    steps = [
+        event.step for event in EventAccumulator(str(tmp_path / "logs" / stage)).Reload().Scalars("loss")
+    ]
     assert steps == [*range(1, len(steps) + 1)] and len(steps) > 7
 
 

@@ -33,7 +33,9 @@ def marked(key="paragraph_text", **more):
     ]
 
 
-PASSAGES = "".join(f"Passage {n}:{' ' * (n - 1)}\n{t}\n{' '.join(s)}\n\n" for n, (t, s) in enumerate(TEXTS.items(), 1))
+PASSAGES = "".join(
+    f"Passage {n}:{' ' * (n - 1)}\n{t}\n{' '.join(s)}\n\n" for n, (t, s) in enumerate(TEXTS.items(), 1)
+)
 STEPS = [{"support_paragraph": marked()[n] | {"idx": n}} for n in (0, 1, 1, 2)]
 LAYOUTS = {
     "IRCoT": {

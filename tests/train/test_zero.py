@@ -165,10 +165,11 @@ def test_divergence_under_torchrun_ends_the_job_with_its_cause(folder):
         ({"fp16": {"enabled": True}}, "disagrees with precision"),
         ({"zero_optimization": {"stage": 0}}, "stage 1, 2 or 3"),
         ({"zero_optimization": {"stge": 2}}, "DeepSpeed refuses"),
+        ({"gradient_clipping": 1}, "disagrees with max_grad_norm"),
         ([], "must hold a JSON object"),
     ],
 )
 def test_a_deepspeed_file_that_cannot_work_is_refused(tmp_path, content, cause):
     (tmp_path / "own.json").write_text(json.dumps(content))
     with pytest.raises(UserError, match=cause):
-        zero.check_settings(load_recipe("tiny", [f"deepspeed_config={tmp_path}/own.json"]))
+        zero.check_settings(load_recipe("tiny", [f"deepspeed_config={tmp_path}/own.json", "max_grad_norm=2"]))

@@ -25,7 +25,7 @@ def fingerprint(*parts: Any) -> str:
 class Cache:
     def __init__(self, folder: Path | None) -> None:
         default = Path(os.environ.get("AMGN_CACHE") or "~/.cache/amgn")
-        self._folder = (folder or default).expanduser()
+        self._folder = Path(os.path.expanduser(folder or default))
         self._folder.mkdir(parents=True, exist_ok=True)
 
     def find(self, key: str) -> pyarrow.Table | None:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from amgn.command import Command
+from amgn.command import MAX_COUNT, Command
 from amgn.errors import UserError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -30,7 +30,9 @@ def main(
     dev: Annotated[
         list[str] | None, typer.Option(help="One file, scored once training has finished; never trained on.")
     ] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Only the first N questions of each.")] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, max=MAX_COUNT, help="Only the first N questions of each.")
+    ] = None,
     settings: Annotated[
         list[str] | None, typer.Option("--set", help="KEY=VALUE, such as reader.hops=1.")
     ] = None,

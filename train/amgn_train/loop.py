@@ -112,7 +112,9 @@ def fit(
             bar.update(len(batch))
             if curves:
                 speed = len(batch) / (time.perf_counter() - started)
-                curves.add(step, loss=loss, learning_rate=rate * schedule.learning_rate, examples_per_second=speed)
+                curves.add(
+                    step, loss=loss, learning_rate=rate * schedule.learning_rate, examples_per_second=speed
+                )
             if step % recipe.checkpoint_steps == 0 and step < steps:
                 trainer.state.save(checkpoints.path(step), step)
                 if ranks.first:

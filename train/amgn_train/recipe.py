@@ -22,6 +22,7 @@ MAX_RECIPE_BYTES = 100_000
 RUN = "run.json"  # A run's record of the settings that it was trained with.
 
 _PACKAGED = Path("@starter")
+_MAX_FLOAT = 1e38  # Optimizers take their rates in float32.
 _MAX_DOTS = 1_000  # In one line: tomllib is quadratic in the parts of a dotted key.
 _ADJUSTABLE = ("top_k", "coverage", "cpu_precision")  # A trained selector can take other values of these.
 
@@ -29,8 +30,10 @@ _ADJUSTABLE = ("top_k", "coverage", "cpu_precision")  # A trained selector can t
 class Schedule(Settings):
     epochs: Large = 8
     batch_size: Large = 32  # Over all ranks.
-    learning_rate: float = Field(default=2e-5, gt=0)
-    head_learning_rate: float | None = Field(default=None, gt=0)  # For layers that start from random.
+    learning_rate: float = Field(default=2e-5, gt=0, le=_MAX_FLOAT)
+    head_learning_rate: float | None = Field(
+        default=None, gt=0, le=_MAX_FLOAT
+    )  # For layers that start from random.
     warmup: float = Field(default=0.1, ge=0, le=1)
     max_steps: Large | None = None
 
@@ -64,7 +67,7 @@ class Recipe(ModelConfig, Runtime):
     dev: str | None = None
     seed: int = Field(default=0, ge=0, lt=2**32)
     optimizer: Literal["bertadam", "adamw", "apex", "sgd"] = "bertadam"
-    weight_decay: float = Field(default=0.01, ge=0)
+    weight_decay: float = Field(default=0.01, ge=0, le=_MAX_FLOAT)
     max_grad_norm: float = Field(default=1.0, gt=0)
     negatives: Large | None = None  # Distractors a question for the selector; None is all.
     selector_from: Path | None = None  # A finished model, whose selector is used as it is.
