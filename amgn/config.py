@@ -82,7 +82,7 @@ class ReaderConfig(EncoderConfig):
 
     kind: str
     dropout: Probability = 0.3
-    max_answer_tokens: Positive = 16
+    max_answer_tokens: Positive = 50  # In words.
 
     @property
     def most_cited(self) -> int | None:

@@ -238,6 +238,7 @@ def test_a_checkpoint_in_an_earlier_format_resumes(train, tmp_path, version):
     out = shutil.copytree(SAVED / f"format-{version}/stopped", tmp_path / "run")
     command = ["--recipe", saved / "recipe.toml", "--train", saved / "questions.json", "--out", out]
     train(*command, "--set", "selector.kind=two-hop", fails="selector.kind is 'single' there")
+    train(*command, "--set", "reader.max_answer_tokens=9", fails="max_answer_tokens is 16 there")
     log = train(*command).stderr
     assert "reader: resuming after step 2" in log
     found, expected = (load_file(path / "model.safetensors") for path in (out, saved / "model"))

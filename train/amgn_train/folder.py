@@ -19,6 +19,9 @@ from amgn_train.recipe import RUN, flatten
 _LOCK = ".lock"
 LOCK_SECONDS = 5  # Time for a killed job to let go.
 
+# Values that the packaged recipes of version 0.3 gave. A run that recorded one goes on with today's default.
+_FORMER_DEFAULTS = {"reader.max_answer_tokens": (16, 24)}
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -39,7 +42,11 @@ class RunFolder:
         """Refuse a folder that holds anything but this run."""
         if (self.path / RUN).exists():
             theirs = flatten(load_object(self.path / RUN))
-            ours, theirs = flatten(self.identity), theirs and flatten(self.defaults) | theirs
+            ours, defaults = flatten(self.identity), flatten(self.defaults)
+            theirs = theirs and defaults | theirs
+            for key, former in _FORMER_DEFAULTS.items():
+                if theirs.get(key) in former and ours[key] == defaults[key]:
+                    del theirs[key]
             differences = [
                 f"{k} is {v!r} there and {ours.get(k)!r} here" for k, v in theirs.items() if ours.get(k) != v
             ]
