@@ -183,11 +183,7 @@ def evaluate(
 @app.command(cls=Command)
 def doctor() -> None:
     """Say which kernel backends run here and why not, checking each against the reference."""
-    from amgn_kernels.doctor import examine, versions
+    from amgn_kernels.doctor import report
 
-    print(", ".join(f"{name} {version}" for name, version in versions().items()))
-    findings = examine()
-    for finding in findings:
-        print(f"{finding.backend:<10} {finding.status:<12} {finding.detail}")
-    if any(finding.status == "FAILED" for finding in findings):
+    if not report():
         raise typer.Exit(1)

@@ -31,17 +31,31 @@ struct Problem {
   }
 };
 
-// All tensors are contiguous. The weights and their gradients are float32.
-struct Update {
+// One update of a hop. The weights and their gradients are contiguous float32.
+struct Group {
   Problem problem;
-  const void* nodes;          // (B, N, D)
   const float* score_weight;  // (R, 2, D)
   const float* proj_weight;   // (D, D)
-  uint8_t* fired;             // (B, N, D): the ReLU units that were positive. May be null going forward.
-  void* out;                  // (B, N, D): the result, or going backward its gradient
+  float *grad_score_weight, *grad_proj_weight;
+};
+
+// G updates of the same graphs, in turn. All tensors are contiguous.
+struct Hop {
+  const Group* groups;
+  int32_t updates;
+  const void* nodes;  // (B, N, D)
+  void* out;          // (B, N, D): the result, or going backward its gradient
+  // What the backward pass needs. Both are null for inference, and only rows with an edge are written.
+  uint8_t* relu_mask;  // (G, B, N, D): the units that were positive
+  void* states;        // (G - 1, B, N, D): the input of each update after the first
   void* grad_nodes;
-  float* grad_score_weight;
-  float* grad_proj_weight;
+
+  AMGN_INLINE const Problem& problem() const { return groups->problem; }
+  // The offset of a node in (G, B, N, D). Each update's plane is padded to a multiple of 16 elements.
+  AMGN_INLINE int64_t offset(int64_t update, int64_t graph, int64_t node) const {
+    const int64_t size = int64_t(problem().nodes) * problem().dim, plane = (problem().graphs * size + 15) / 16 * 16;
+    return update * plane + graph * size + node * problem().dim;
+  }
 };
 
 // Rows of D contiguous elements. Strides count elements.

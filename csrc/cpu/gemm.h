@@ -1,6 +1,8 @@
 // A small float32 matrix product on padded scratch, which keeps a tile of the result in registers.
 #pragma once
 
+#include <utility>
+
 #include "runtime.h"
 #include "simd.h"
 
@@ -59,6 +61,20 @@ __attribute__((noinline)) inline void multiply(int rows, int width, int depth, L
   }
 }
 
+// The same, as up to `parts` tasks for threads that have no graph of their own. The bits do not change.
+inline void multiply_in_parts(int parts, int rows, int width, int depth, Left a, Right b, float* c, int64_t stride) {
+  constexpr int64_t kTaskProducts = 1 << 20;  // Less than this is done before another thread would start.
+  const int panels = (width + kPanel - 1) / kPanel;
+  parts = std::min<int64_t>({parts, panels, int64_t(rows) * width * depth / kTaskProducts});
+  if (parts < 2) return multiply(rows, width, depth, a, b, c, stride);
+#pragma omp taskloop num_tasks(parts)
+  for (int part = 0; part < parts; ++part) {
+    const int first = share(panels, part, parts), left = first * kPanel;
+    const int right = std::min<int>(width, share(panels, part + 1, parts) * kPanel);
+    multiply(rows, right - left, depth, a, {b.data + first * b.panel, b.panel, b.depth}, c + left, stride);
+  }
+}
+
 // A right-hand matrix copied into contiguous panels, padded with zeros.
 class Panels {
  public:
@@ -80,12 +96,13 @@ class Panels {
   // From a (columns, depth) matrix.
   void pack_transposed(int panel, const float* matrix, int64_t stride) {
     float* to = start(panel);
-    const int filled = columns_in(panel), whole = filled / 4 * 4, deep = depth_ / 4 * 4;
+    const int filled = columns_in(panel), deep = depth_ / kLanes * kLanes;
     matrix += panel * kPanel * stride;
-    for (int k = 0; k < deep; k += 4)
-      for (int j = 0; j < whole; j += 4) transpose4(to + k * kPanel + j, matrix + j * stride + k, stride);
+    for (int j = 0; j < filled; j += kLanes)
+      for (int k = 0; k < deep; k += kLanes)
+        transpose(to + k * kPanel + j, matrix + j * stride + k, stride, filled - j);
     for (int j = 0; j < filled; ++j)
-      for (int k = j < whole ? deep : 0; k < depth_; ++k) to[k * kPanel + j] = matrix[j * stride + k];
+      for (int k = deep; k < depth_; ++k) to[k * kPanel + j] = matrix[j * stride + k];
   }
 
   operator Right() const { return {data_, size(), kPanel}; }
@@ -102,18 +119,35 @@ class Panels {
     return to;
   }
 
-  static void transpose4(float* to, const float* from, int64_t stride) {
-    typedef float Quad __attribute__((vector_size(16)));
-    Quad q[4];
-    for (int j = 0; j < 4; ++j) std::memcpy(&q[j], from + j * stride, sizeof(Quad));
-    const Quad low[2] = {{q[0][0], q[1][0], q[0][1], q[1][1]}, {q[2][0], q[3][0], q[2][1], q[3][1]}};
-    const Quad high[2] = {{q[0][2], q[1][2], q[0][3], q[1][3]}, {q[2][2], q[3][2], q[2][3], q[3][3]}};
-    for (const Quad* pair : {low, high})
-      for (int k : {0, 2}) {
-        const Quad row = {pair[0][k], pair[0][k + 1], pair[1][k], pair[1][k + 1]};
-        std::memcpy(to, &row, sizeof row);
-        to += kPanel;
+  // Lanes of two vectors in turn, starting from lane `First` of each.
+  template <int First, int... Lane>
+  static Vec interleave(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
+#else
+    return __builtin_shuffle(a, b, IntVec{(First + Lane / 2 + Lane % 2 * kLanes)...});
+#endif
+  }
+
+  // A square of kLanes: interleaving its halves log2(kLanes) times transposes it.
+  static void transpose(float* to, const float* from, int64_t stride, int filled) {
+    constexpr std::make_integer_sequence<int, kLanes> lanes;
+    Vec rows[kLanes] = {}, mixed[kLanes];
+#pragma GCC unroll 16
+    for (int j = 0; j < kLanes; ++j)
+      if (j < filled) std::memcpy(&rows[j], from + j * stride, sizeof(Vec));
+#pragma GCC unroll 4
+    for (int step = 1; step < kLanes; step *= 2) {
+#pragma GCC unroll 8
+      for (int j = 0; j < kLanes / 2; ++j) {
+        mixed[2 * j] = interleave<0>(rows[j], rows[j + kLanes / 2], lanes);
+        mixed[2 * j + 1] = interleave<kLanes / 2>(rows[j], rows[j + kLanes / 2], lanes);
       }
+#pragma GCC unroll 16
+      for (int j = 0; j < kLanes; ++j) rows[j] = mixed[j];
+    }
+#pragma GCC unroll 16
+    for (int k = 0; k < kLanes; ++k) vec(to + k * kPanel) = rows[k];
   }
 
   const int columns_, depth_;

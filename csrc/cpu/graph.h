@@ -25,6 +25,19 @@ class Graph {
     }
   }
 
+  // Sets linked[n] to whether node n is at either end of a link.
+  void mark_linked(bool* linked) const {
+    const int nodes = problem.nodes;
+    uint8_t* __restrict any = reinterpret_cast<uint8_t*>(linked);
+    std::memset(any, 0, nodes);
+    for (int slot = 0; slot < active; ++slot) {
+      const uint8_t* cells = row(receivers[slot]);
+      for (int j = 0; j < nodes; ++j) any[j] |= cells[j];
+    }
+    for (int j = 0; j < nodes; ++j) any[j] = (any[j] & uint8_t(mask_)) != 0;
+    for (int slot = 0; slot < active; ++slot) linked[receivers[slot]] = true;
+  }
+
   const uint8_t* row(int receiver) const { return cells_ + receiver * problem.nodes; }
 
   // Calls visit(sender, bit) in the order of the senders.

@@ -48,7 +48,7 @@ class Links {
   };
 
   // The leading slots that outnumber their distinct senders by the most, with those senders in `senders`.
-  // In AMGN's es group, some forty entities hear only a dozen sentences.
+  // In AMGN's es group, some forty entities receive from only a dozen sentences.
   Split fewest_rows(int* senders) {
     float* seen = per_owner_;
     clear(seen, problem_.nodes);
@@ -85,7 +85,7 @@ class Links {
     }
   }
 
-  // What the receiver in `slot` hears.
+  // The weighted sum for the receiver in `slot`.
   void aggregate(int slot, const float* values, int64_t stride, int width, float* out) const {
     int c = 0;
     for (; c + 8 * kLanes <= width; c += 8 * kLanes) aggregate_columns<8>(slot, values + c, stride, out + c);
@@ -93,14 +93,14 @@ class Links {
     if (c < width) aggregate_columns<1>(slot, values + c, stride, out + c);
   }
 
-  // `grad_heard` has a row for each slot. Adds to `grad_values` and `grads`.
-  void backward(const float* grad_heard, const float* values, int64_t stride, int width, float* grad_values,
+  // `grad_aggregated` has a row for each slot. Adds to `grad_values` and `grads`.
+  void backward(const float* grad_aggregated, const float* values, int64_t stride, int width, float* grad_values,
                 ScoreGrads grads) {
-    for (int slot = 0; slot < active_; ++slot, grad_heard += stride)
+    for (int slot = 0; slot < active_; ++slot, grad_aggregated += stride)
       for (int e = starts_[slot]; e < starts_[slot + 1]; ++e) {
         const int64_t row = links_[e].value * stride;
-        grad_[e] = weight_[e] * dot(grad_heard, values + row, width);
-        add_scaled(grad_values + row, weight_[e], grad_heard, width);
+        grad_[e] = weight_[e] * dot(grad_aggregated, values + row, width);
+        add_scaled(grad_values + row, weight_[e], grad_aggregated, width);
       }
     const float* mean = sum_by_owner(grad_);
     for (int e = 0; e < count_; ++e) {

@@ -65,6 +65,14 @@ class RowFormat {
       for (int c = 0; c < dim; ++c) half[c] = to_bfloat16(from[c]);
   }
 
+  // As if stored and loaded again.
+  void round(float* row) const {
+    if (dtype_ == kFloat16)
+      for (int c = 0; c < width; ++c) row[c] = from_float16(to_float16(row[c]));
+    if (dtype_ == kBfloat16)
+      for (int c = 0; c < width; ++c) row[c] = from_bfloat16(to_bfloat16(row[c]));
+  }
+
   void copy(void* to, const void* from, int64_t offset, int64_t rows) const {
     const int64_t at = offset * bytes();
     copy_bytes(static_cast<char*>(to) + at, static_cast<const char*>(from) + at, rows * dim * bytes());

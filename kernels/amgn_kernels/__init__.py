@@ -3,15 +3,16 @@
 from amgn_kernels.adapters import NotCovered, fuse, fusion_report, register_adapter, unfuse
 from amgn_kernels.backends import MAX_NODES, BackendUnavailable, backend_for
 from amgn_kernels.edges import pack_edge_index, pack_edge_types, pack_masks, unpack_edges
-from amgn_kernels.layers import GroupUpdate, RelationAttention
+from amgn_kernels.layers import GroupUpdate, HopUpdate, RelationAttention
 from amgn_kernels.ops.graph_attention import graph_attention
-from amgn_kernels.ops.hop_update import group_update
+from amgn_kernels.ops.hop_update import group_update, hop_update
 from amgn_kernels.ops.relation_attention import attention_weights, relation_attention
 
 __all__ = [
     "MAX_NODES",
     "BackendUnavailable",
     "GroupUpdate",
+    "HopUpdate",
     "NotCovered",
     "RelationAttention",
     "attention_weights",
@@ -20,6 +21,7 @@ __all__ = [
     "fusion_report",
     "graph_attention",
     "group_update",
+    "hop_update",
     "pack_edge_index",
     "pack_edge_types",
     "pack_masks",

@@ -15,9 +15,16 @@ def row_strides(tensor: Tensor) -> tuple[int, ...]:
     return *strides[:2], strides[2] if tensor.ndim == 5 else 0, strides[-2]
 
 
-def new_update_outputs(nodes: Tensor, training: bool) -> tuple[Tensor, Tensor]:
-    """The result, and for the backward pass a byte for each ReLU unit that fired."""
-    return nodes.new_empty(nodes.shape), nodes.new_empty(nodes.shape if training else (0,), dtype=torch.uint8)
+def new_hop_outputs(nodes: Tensor, updates: int, training: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, and what the backward pass of G updates needs, which is empty for inference.
+
+    `relu_mask` has G planes with a byte for each unit, and `states` G - 1 planes with the input of each
+    update after the first. A plane is a flat (B, N, D), padded so that the next starts at a multiple of 16
+    bytes. Only the rows that have an edge in that update are sure to be written.
+    """
+    plane = (nodes.numel() + 15) // 16 * 16
+    relu_mask = nodes.new_empty(updates if training else 0, plane, dtype=torch.uint8)
+    return nodes.new_empty(nodes.shape), relu_mask, nodes.new_empty(updates - 1 if training else 0, plane)
 
 
 def new_attention_output(values: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Which backends run on this machine, each checked against the reference."""
 
 import platform
+from functools import partial
 from importlib import metadata
 from typing import NamedTuple
 
@@ -18,26 +19,27 @@ class Finding(NamedTuple):
 
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for name in ("triton", "amgn"):
-        found[name] = next((d.version for d in metadata.distributions(name=name)), "not installed")
+    for name in ("triton", "amgn", "amgn-kernels"):
+        for installed in metadata.distributions(name=name):
+            found.setdefault(name, installed.version)
     return found
 
 
 def _errors(backend: str, device: torch.device, dtype: torch.dtype) -> list[parity.Error]:
-    graphs, nodes, dim, heads, relations = 2, 110, 300, 2, (0, 1)
+    graphs, nodes, dim, heads, groups = 2, 110, 300, 2, ((0, 1), (1, 2))
 
     def normal(*shape: int) -> torch.Tensor:
         return torch.randn(shape, device=device).to(dtype)
 
     shape = graphs, nodes, nodes
-    edges = torch.randint(4, shape, dtype=torch.uint8, device=device) * (
+    edges = torch.randint(8, shape, dtype=torch.uint8, device=device) * (
         torch.rand(shape, device=device) < 0.04
     )
-    op = parity.bind_update(edges, relations, backend=backend)
-    weights = normal(2, 2, dim) / dim**0.5, normal(dim, dim) / dim**0.5
+    weights = [normal(*shape, dim) / dim**0.5 for _ in groups for shape in ((2, 2), (dim,))]
+    judge = parity.HopJudge(edges, groups, [normal(graphs, nodes, dim), *weights])
     scores = normal(graphs, heads, 2, nodes), normal(graphs, heads, 2, nodes)
     return [
-        *parity.update_judge(normal(graphs, nodes, dim), edges, *weights, relations)(op),
+        *judge(partial(parity.bind_hop, backend=backend)),
         *parity.compare_attention(backend, *scores, normal(graphs, heads, nodes, 32), edges),
     ]
 
@@ -59,7 +61,13 @@ def _examine(backend: str) -> Finding:
     return Finding(backend, "ok" if passed else "FAILED", f"on {place}; {', '.join(details)}")
 
 
-def examine() -> list[Finding]:
+def report() -> bool:
+    """Print the versions and a line for each backend. Returns whether all that run are right."""
+    print(", ".join(f"{name} {version}" for name, version in versions().items()))
+    passed = True
     with torch.random.fork_rng([0] if torch.cuda.is_available() else []):
         torch.manual_seed(0)
-        return [_examine(backend) for backend in BACKENDS]
+        for backend, status, detail in map(_examine, BACKENDS):
+            print(f"{backend:<10} {status:<12} {detail}", flush=True)
+            passed &= status != "FAILED"
+    return passed

@@ -1,12 +1,12 @@
 """The ops as modules that own their weights."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from amgn_kernels.edges import MAX_RELATIONS
-from amgn_kernels.ops.hop_update import group_update
+from amgn_kernels.ops.hop_update import group_update, hop_update
 from amgn_kernels.ops.relation_attention import Normalize, attention_weights, relation_attention
 from amgn_kernels.reference import node_scores
 
@@ -59,6 +59,45 @@ class GroupUpdate(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.score_weight.shape[-1]}, relations={self.relations}, backend={self.backend!r}"
+
+
+class HopUpdate(nn.ModuleDict):
+    """`hop_update` with the weights of some named `GroupUpdate` modules, in their order.
+
+    They must have the same slope and backend, because they run as one op.
+    """
+
+    def __init__(self, updates: Mapping[str, GroupUpdate]) -> None:
+        super().__init__(updates)
+
+    def _updates(self) -> list[GroupUpdate]:
+        return list(self.values())  # type: ignore[arg-type]
+
+    def forward(self, nodes: Tensor, edges: Tensor) -> Tensor:
+        """(B, N, D) and (B, N, N) uint8 -> (B, N, D)."""
+        updates = self._updates()
+        settings = {(update.negative_slope, update.backend) for update in updates}
+        if len(settings) != 1:
+            raise ValueError(f"a hop needs updates with one slope and one backend, got {sorted(settings)}")
+        return hop_update(
+            nodes,
+            edges,
+            [update.score_weight for update in updates],
+            [update.proj_weight for update in updates],
+            groups=[update.relations for update in updates],
+            negative_slope=updates[0].negative_slope,
+            backend=updates[0].backend,
+        )
+
+    def attention_weights(self, nodes: Tensor, edges: Tensor) -> dict[str, Tensor]:
+        """(B, N, D) and (B, N, N) uint8 -> each update's (B, R, N, N), receiver then sender."""
+        updates, states = self._updates(), [nodes]
+        for update in updates[:-1]:
+            states.append(update(states[-1], edges))
+        return {
+            name: update.attention_weights(state, edges)
+            for name, update, state in zip(self, updates, states, strict=True)
+        }
 
 
 class RelationAttention(nn.Module):

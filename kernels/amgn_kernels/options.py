@@ -1,7 +1,9 @@
-"""The arguments of an op that are not tensors."""
+"""The arguments of the bitmask ops, as the backends take them."""
 
 from functools import cache
 from typing import NamedTuple
+
+from torch import Tensor
 
 
 @cache
@@ -40,3 +42,11 @@ class Options(NamedTuple):
     @property
     def keep_scale(self) -> float:
         return keep_scale(self.dropout)
+
+
+class Update(NamedTuple):
+    """One update of a hop."""
+
+    score: Tensor  # (R, 2, D)
+    proj: Tensor  # (D, D)
+    options: Options

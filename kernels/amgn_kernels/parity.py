@@ -1,4 +1,4 @@
-"""Judging a backend against the float64 reference. The tests, the benchmarks and `amgn doctor` use this."""
+"""Judging a backend against the float64 reference. The tests, the benchmarks and the doctor use this."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,14 +8,19 @@ import torch
 from torch import Tensor
 
 from amgn_kernels import reference
-from amgn_kernels.ops.hop_update import group_update
+from amgn_kernels.ops.hop_update import group_update, hop_update
 from amgn_kernels.ops.relation_attention import relation_attention
 from amgn_kernels.options import Options
 
 Op = Callable[..., Tensor]
+Groups = Sequence[Sequence[int]]
 
 # Where PyTorch happens to be exact, a few roundings at the size of the results are still allowed.
 _ROUNDINGS = {torch.float32: 16, torch.float16: 2, torch.bfloat16: 2}
+
+
+def _rounding(dtype: torch.dtype) -> float:
+    return _ROUNDINGS[dtype] * torch.finfo(dtype).eps
 
 
 class Error(NamedTuple):
@@ -45,17 +50,23 @@ class Judge:
     """An op may be twice as far from `oracle` in float64 as `oracle` itself is in the inputs' dtype."""
 
     def __init__(self, oracle: Op, inputs: dict[str, Tensor], upstream: Tensor) -> None:
-        self._names, self._inputs, self._upstream = ("output", *inputs), list(inputs.values()), upstream
+        self._names, self._inputs, self._upstream = (
+            ("output", *inputs),
+            [tensor.detach() for tensor in inputs.values()],
+            upstream,
+        )
         self._exact = results(oracle, [tensor.double() for tensor in self._inputs], upstream)
         self._plain = results(oracle, self._inputs, upstream)
 
-    def __call__(self, op: Op) -> list[Error]:
-        rounding = _ROUNDINGS[self._upstream.dtype] * torch.finfo(self._upstream.dtype).eps
+    def __call__(self, op: Op, *, backward: bool = True) -> list[Error]:
+        """The error of the output, and with `backward` of each gradient."""
+        rounding = _rounding(self._upstream.dtype)
         # A softmax's gradient is a difference of terms this large, and may cancel to nothing.
         terms = _size(self._upstream) * _size(self._exact[0])
-        ours = results(op, self._inputs, self._upstream)
+        with torch.set_grad_enabled(backward):
+            ours = results(op, self._inputs, self._upstream) if backward else [op(*self._inputs)]
         errors = []
-        for name, want, plain, got in zip(self._names, self._exact, self._plain, ours, strict=True):
+        for name, want, plain, got in zip(self._names, self._exact, self._plain, ours, strict=backward):
             if (got.shape, got.dtype) != (plain.shape, plain.dtype):
                 raise AssertionError(
                     f"{name} is {got.dtype} {got.shape}, expected {plain.dtype} {plain.shape}"
@@ -69,16 +80,16 @@ class Judge:
 
 def away_from_kinks(nodes: Tensor, edges: Tensor, score: Tensor, proj: Tensor, options: Options) -> Tensor:
     """(B, N, D) bool: the units whose ReLU, and whose receiver's LeakyReLUs, rounding cannot flip."""
-    margin = _ROUNDINGS[nodes.dtype] * torch.finfo(nodes.dtype).eps * 4
+    margin = 4 * _rounding(nodes.dtype)
     nodes, score, proj = nodes.double(), score.double(), proj.double()
     receiver, sender = reference.node_scores(nodes, score)
     weights = reference.attention_weights(receiver, sender, edges, options)[:, 0]
     projected = weights.sum(1) @ nodes @ proj.T
     raw = (receiver[..., None] + sender[..., None, :])[:, 0]
     near = (raw.abs() < 1e-5 * _size(raw)) & (weights > 0)  # Scores are float32 in every backend.
-    hears = weights.sum((1, 3)) > 0
+    receives = weights.sum((1, 3)) > 0
     clear = projected.abs() > margin * projected.square().mean(-1, keepdim=True).sqrt()
-    return (clear & ~near.any(3).any(1)[..., None]) | ~hears[..., None]
+    return (clear & ~near.any(3).any(1)[..., None]) | ~receives[..., None]
 
 
 def update_judge(
@@ -93,6 +104,58 @@ def update_judge(
 
 def bind_update(edges: Tensor, relations: Sequence[int], **options: Any) -> Op:
     return lambda nodes, score, proj: group_update(nodes, edges, score, proj, relations=relations, **options)
+
+
+def bind_hop(edges: Tensor, groups: Groups, **options: Any) -> Op:
+    """`op(nodes, *weights)`, where the weights are a score weight and a projection for each group."""
+    return lambda nodes, *weights: hop_update(
+        nodes, edges, weights[::2], weights[1::2], groups=groups, **options
+    )
+
+
+class HopJudge:
+    """Judges a `make(edges, groups)` that gives ops like `bind_hop`'s.
+
+    Rounding in one update can flip a ReLU in the next, so no upstream gradient avoids all the kinks of a hop.
+    Each update's gradients are therefore held to float64 alone, and a fused hop's to those updates in turn.
+    """
+
+    def __init__(self, edges: Tensor, groups: Groups, inputs: Sequence[Tensor]) -> None:
+        self._edges, self._groups, self._inputs = edges, groups, [tensor.detach() for tensor in inputs]
+        nodes, *weights = self._inputs
+        self._updates = [
+            update_judge(nodes, edges, weights[2 * u], weights[2 * u + 1], group)
+            for u, group in enumerate(groups)
+        ]
+        self._upstream = torch.randn_like(nodes)
+        named = {f"input {index}": tensor for index, tensor in enumerate(self._inputs)}
+        self._whole = Judge(bind_hop(edges, groups, backend="reference"), named, self._upstream)
+
+    def __call__(
+        self, make: Callable[[Tensor, Groups], Op], *, backward: bool = True, fused: bool = True
+    ) -> list[Error]:
+        """Without `fused`, the hop is its updates in turn by construction, and is not compared with them."""
+        whole, updates = (
+            make(self._edges, self._groups),
+            [make(self._edges, [group]) for group in self._groups],
+        )
+        errors = self._whole(whole, backward=False)
+        for judge, update in zip(self._updates, updates, strict=True):
+            errors += judge(update, backward=backward)
+        if backward and fused:
+            expected = results(partial(in_turn, updates), self._inputs, self._upstream)
+            found = results(whole, self._inputs, self._upstream)
+            for index, (got, want) in enumerate(zip(found, expected, strict=True)):
+                error = _size(got - want) / (_size(want) or 1.0)
+                errors.append(Error(f"result {index} of the whole hop", error, _rounding(want.dtype)))
+        return errors
+
+
+def in_turn(updates: Sequence[Op], nodes: Tensor, *weights: Tensor) -> Tensor:
+    """Apply each `update(nodes, score_weight, proj_weight)`, with the next two weights."""
+    for u, update in enumerate(updates):
+        nodes = update(nodes, *weights[2 * u : 2 * u + 2])
+    return nodes
 
 
 def compare_attention(

@@ -1,6 +1,6 @@
 """The ops in plain PyTorch: the oracle for the other backends, and the last fallback."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -61,7 +61,8 @@ def relation_attention(
     weights = attention_weights(receiver_score, sender_score, edges, options)
     if seed is not None:
         weights = weights * dropout_mask(seed, weights.shape, options.drop_threshold) * options.keep_scale
-    weights = weights.to(values.dtype)
+    weights, sends = weights.to(values.dtype), unpack_edges(edges, options.relations).any(2)[..., None]
+    values = torch.where(sends[:, None] if values.ndim == 5 else sends.any(1, keepdim=True), values, 0)
     return (weights @ values).sum(2) if values.ndim == 5 else weights.sum(2) @ values
 
 
@@ -71,9 +72,22 @@ def node_scores(nodes: Tensor, score_weight: Tensor) -> tuple[Tensor, Tensor]:
     return receiver, sender
 
 
+def aggregate(nodes: Tensor, edges: Tensor, score_weight: Tensor, options: Options) -> Tensor:
+    """(B, N, D), (B, N, N), (R, 2, D) -> each node's weighted mean of its senders, (B, N, D)."""
+    return attention_weights(*node_scores(nodes, score_weight), edges, options)[:, 0].sum(1) @ nodes
+
+
 def group_update(
-    nodes: Tensor, edges: Tensor, score_weight: Tensor, proj_weight: Tensor, options: Options
+    nodes: Tensor,
+    edges: Tensor,
+    score_weight: Tensor,
+    proj_weight: Tensor,
+    options: Options,
+    aggregate: Callable[[Tensor, Tensor, Tensor, Options], Tensor] = aggregate,
 ) -> Tensor:
     """(B, N, D), (B, N, N), (R, 2, D), (D, D) -> (B, N, D)."""
-    heard = relation_attention(*node_scores(nodes, score_weight), nodes[:, None], edges, None, options)
-    return nodes + F.linear(heard[:, 0], proj_weight).relu()
+    linked = edges & sum(1 << bit for bit in options.relations) != 0
+    receives, sends = linked.any(2)[..., None], linked.any(1)[..., None]
+    # A zero weight would not stop a NaN, so rows with no edge are left out, and so are their gradients.
+    aggregated = aggregate(torch.where(receives | sends, nodes, 0), edges, score_weight, options)
+    return torch.where(receives, nodes + F.linear(aggregated, proj_weight).relu(), nodes)

@@ -129,8 +129,8 @@ def test_doctor_passes_a_right_backend_and_fails_a_wrong_one(amgn_command, monke
 
     monkeypatch.setattr(doctor, "BACKENDS", ("cuda", "cpp"))  # The interpreter is slow at the paper's shape.
     assert "cpp        ok" in amgn_command("doctor").stdout
-    right = cpp.update_backward
-    monkeypatch.setattr(cpp, "update_backward", lambda *args: [grad * 1.01 for grad in right(*args)])
+    right = cpp.hop_backward
+    monkeypatch.setattr(cpp, "hop_backward", lambda grad, *args: right(grad * 1.01, *args))
     result = CliRunner().invoke(app, ["doctor"])
     assert result.exit_code == 1 and "cpp        FAILED" in result.stdout
 

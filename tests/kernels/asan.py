@@ -11,7 +11,13 @@ import pytest
 from amgn_kernels.backends import abi, cpp
 
 ROOT = Path(__file__).parents[2]
-TESTS = ["test_group_update.py", "test_relation_attention.py", "test_cpp.py"]
+TESTS = [
+    "test_group_update.py",
+    "test_hop_update.py",
+    "test_relation_attention.py",
+    "test_cpp.py",
+    "test_graph_attention.py",
+]
 
 
 def build(folder):
@@ -40,6 +46,6 @@ if __name__ == "__main__":
             command = [sys.executable, "-m", "tests.kernels.asan", folder, *names]
             sys.exit(subprocess.run(command, cwd=ROOT, env=os.environ | preload).returncode)
     abi.LIBRARIES = Path(sys.argv[1]) / "amgn_kernels/backends"
-    skipped = ["triton", "cuda", *set(cpp.INSTRUCTION_SETS) - set(sys.argv[2:])]
+    skipped = ["triton", "cuda", "reference", *set(cpp.INSTRUCTION_SETS) - set(sys.argv[2:])]
     paths = [str(Path(__file__).with_name(name)) for name in TESTS]
     sys.exit(pytest.main(["-q", "--capture=sys", *paths, "-k", f"not ({' or '.join(skipped)})"]))

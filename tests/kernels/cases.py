@@ -1,5 +1,6 @@
 """Seeded inputs for the kernel tests."""
 
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -22,7 +23,7 @@ class Target(NamedTuple):
 
 
 def random_edges(graphs, nodes, density):
-    """Directed, with every bit in use, and with a fifth of the nodes hearing nobody."""
+    """Directed, with every bit in use, and with a fifth of the nodes receiving nothing."""
     linked = torch.rand(graphs, 8, nodes, nodes) < density
     if density < 1:
         linked &= torch.rand(graphs, 1, nodes, 1) > 0.2
@@ -40,6 +41,12 @@ def update_inputs(edges, dim, relations, dtype=torch.float32, device="cpu"):
     return nodes, edges.to(device), score, proj
 
 
+def hop_inputs(edges, dim, groups, dtype=torch.float32, device="cpu"):
+    """nodes, then a score weight and a projection for each group"""
+    drawn = [update_inputs(edges, dim, len(group), dtype, device) for group in groups]
+    return [drawn[0][0], *(weight for inputs in drawn for weight in inputs[2:])]
+
+
 def attention_inputs(edges, heads, relations, dim, per_relation=False, dtype=torch.float32, device="cpu"):
     """receiver_score, sender_score, values, edges"""
     graphs, nodes, _ = edges.shape
@@ -52,6 +59,26 @@ def check_update(target, edges, dim, relations, dtype=torch.float32, slope=0.2):
     inputs = update_inputs(edges, dim, len(relations), dtype, target.device)
     op = parity.bind_update(inputs[1], relations, negative_slope=slope, backend=target.name)
     parity.require(parity.update_judge(*inputs, relations, slope)(op))
+
+
+def check_hop(target, edges, dim, groups, dtype=torch.float32):
+    judge = parity.HopJudge(
+        edges.to(target.device), groups, hop_inputs(edges, dim, groups, dtype, target.device)
+    )
+    parity.require(judge(partial(parity.bind_hop, backend=target.name)))
+
+
+def check_padding(target, edges, garbage, dtype=torch.float32):
+    """Every third node loses its edges in these groups. What its rows hold must then change nothing else."""
+    groups, padding = [(0, 1), (2,)], torch.arange(edges.shape[1]) % 3 == 1
+    edges = torch.where(padding[:, None] | padding, edges & 0b11111000, edges).to(target.device)
+    nodes, *weights = hop_inputs(edges, 19, groups, dtype, target.device)
+    op, upstream = parity.bind_hop(edges, groups, backend=target.name), torch.randn_like(nodes)
+    expected = parity.results(op, [nodes, *weights], upstream)
+    for tensor in (nodes, upstream, *expected[:2]):
+        tensor[:, padding] = garbage
+    found = parity.results(op, [nodes, *weights], upstream)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def check_attention(target, edges, heads, relations, dim, per_relation=False, dtype=torch.float32, **options):

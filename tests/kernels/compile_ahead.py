@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 
 import torch
 import triton
@@ -16,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from amgn_kernels.backends import triton as backend
 from amgn_kernels.backends.triton import attention, launch
 from amgn_kernels.backends.triton.tiles import MANY_NODES, TILES
-from amgn_kernels.options import Options
+from amgn_kernels.options import Options, Update
 
 
 class AbsentGPU:
@@ -40,6 +41,7 @@ def describe(binary):
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     ptx = binary.asm["ptx"]
+    sass = binary.asm["sass"] if binary.name == "hop_forward" else ""  # Disassembling is slow.
     return {
         "kernel": binary.name,
         "shared": binary.metadata.shared,
@@ -47,10 +49,17 @@ def describe(binary):
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "tensor_cores": "mma" in ptx,
         "vector_loads": bool(re.search(r"ld\.global\S*\.v[24]\.|cp\.async\S* \[.*\], 0x(8|10)\b", ptx)),
+        "products": sorted(set(re.findall(r"\bHG?MMA\b", sass))),
+        "loads": Counter(map(load_bytes, re.findall(r"\bLDG(?:STS)?\.E\S*", sass))),
     }
 
 
-def compile_case(op, case, dim):
+def load_bytes(instruction):
+    sizes = {".128": 16, ".64": 8, "16": 2, "8": 1}
+    return next((size for mark, size in sizes.items() if mark in instruction), 4)
+
+
+def compile_case(op, case, dim, training=True):
     rows = []
 
     def compile_only(kernel, grid, tile, *args, **constants):
@@ -66,10 +75,11 @@ def compile_case(op, case, dim):
         nodes, score, proj = (
             torch.zeros(s, dtype=dtype) for s in [(graphs, count, dim), (2, 2, dim), (dim, dim)]
         )
-        options = Options((0, 1), 0.2)
-        _, fired = backend.update_forward(nodes, edges, score, proj, True, options)
-        if dim == 300:  # Only the forward kernel changes its method with D.
-            backend.update_backward(nodes, fired, nodes, edges, score, proj, options)
+        updates = [Update(score, proj, Options((bit, bit + 1), 0.2)) for bit in (0, 2, 4)]
+        per_graph = TILES["forward"][case].per_graph
+        _, relu_mask, states = backend.hop_forward(nodes, edges, updates[: 3 if per_graph else 1], training)
+        if training and dim == 300:  # Only the forward kernel changes its method with D.
+            backend.hop_backward(nodes, relu_mask[:1], states[:0], nodes, edges, updates[:1])
     else:
         # Values for each relation and dropout need the most memory.
         score, values = torch.zeros(graphs, 2, 2, count), torch.zeros(graphs, 2, 2, count, dim, dtype=dtype)
@@ -80,9 +90,12 @@ def compile_case(op, case, dim):
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentGPU(int(sys.argv[1])))
-    update_cases = sorted({case for name, table in TILES.items() if name != "attention" for case in table})
-    jobs = [("update", case, 300) for case in update_cases]
-    jobs += [("update", case, 1024) for case, tile in TILES["update_forward"].items() if tile.resident]
+    forward = TILES["forward"]
+    jobs = [("update", case, 300) for case in forward]
+    jobs += [("update", case, 1024) for case, tile in forward.items() if tile.resident]
+    jobs += [
+        ("update", case, dim, False) for case in forward if forward[case].per_graph for dim in (300, 256)
+    ]
     jobs += [("attention", case, 128) for case in TILES["attention"]]
     for job in jobs:
         for row in compile_case(*job):

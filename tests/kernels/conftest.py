@@ -12,9 +12,14 @@ from tests.kernels.cases import FUSED, Target
 
 
 @pytest.fixture(params=FUSED)
-def target(request):
+def backend_name(request):
+    return request.param
+
+
+@pytest.fixture
+def target(backend_name):
     """A backend by name, so that no fallback can pass for it."""
-    name, _, instruction_set = request.param.partition("-")
+    name, _, instruction_set = backend_name.partition("-")
     device = torch.device("cuda", 0) if name != "cpp" and torch.cuda.is_available() else torch.device("cpu")
     if name == "cuda" and device.type == "cpu":
         pytest.skip("no GPU; test_cuda_on_host.py runs this source")

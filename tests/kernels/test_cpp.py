@@ -5,7 +5,7 @@ import torch
 
 from amgn_kernels import backend_for, parity, relation_attention
 from amgn_kernels.backends import DTYPES, cpp
-from tests.kernels.cases import Target, check_update, random_edges, update_inputs
+from tests.kernels.cases import Target, check_update, hop_inputs, random_edges
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -18,21 +18,24 @@ def test_it_picks_the_instruction_set_that_torch_finds():
     assert cpp.instruction_set() == expected
 
 
-@pytest.mark.parametrize(("graphs", "density"), [(1, 0.03), (1, 1), (7, 0.03)])
-def test_the_bits_do_not_depend_on_the_number_of_threads(graphs, density, request):
+@pytest.mark.parametrize(
+    ("graphs", "density", "dim"), [(1, 0.03, 270), (1, 1, 270), (2, 0.03, 50), (7, 0.03, 50), (43, 0.01, 20)]
+)
+def test_the_bits_do_not_depend_on_the_number_of_threads(graphs, density, dim, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
-    nodes, edges, score, proj = update_inputs(random_edges(graphs, 70, density), 50, 2)
-    op, upstream = parity.bind_update(edges, (0, 1), backend="cpp"), torch.randn_like(nodes)
+    edges, groups = random_edges(graphs, 120 if density == 1 else 70, density), [(0, 1), (2,)]
+    inputs = hop_inputs(edges, dim, groups)
+    op, upstream = parity.bind_hop(edges, groups, backend="cpp"), torch.randn_like(inputs[0])
     found = []
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)
-        found.append(parity.results(op, (nodes, score, proj), upstream))
+        found.append(parity.results(op, inputs, upstream))
     assert all(torch.equal(a, b) for other in found[1:] for a, b in zip(found[0], other, strict=True))
 
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_many_receivers_of_few_senders(threads, request):
-    """There the senders are projected, and not what each receiver hears."""
+    """There the senders are projected, and not each receiver's aggregate."""
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(threads)
     edges = random_edges(1, 60, 0.1)

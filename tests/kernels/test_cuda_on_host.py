@@ -8,12 +8,17 @@ import pytest
 import torch
 
 from amgn_kernels.backends import DTYPES, abi
-from tests.kernels.cases import check_attention, check_update, random_edges
+from tests.kernels.cases import check_attention, check_hop, check_padding, check_update, random_edges
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_group_update(cuda_on_host, dtype):
     check_update(cuda_on_host, random_edges(2, 6, 0.2), 40, (6, 1), dtype)
+
+
+def test_hop_update(cuda_on_host):
+    check_hop(cuda_on_host, random_edges(1, 5, 0.2), 5, [(0,), (1, 2)])
+    check_padding(cuda_on_host, random_edges(1, 6, 0.5), torch.nan)
 
 
 @pytest.mark.parametrize("normalize", ["receiver", "sender"])

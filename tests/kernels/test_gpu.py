@@ -4,22 +4,19 @@ import pytest
 import torch
 
 from amgn_kernels import backend_for, parity, relation_attention
-from tests.kernels.cases import attention_inputs, needs_gpu, random_edges, update_inputs
+from tests.kernels.cases import attention_inputs, hop_inputs, needs_gpu, random_edges
 
 pytestmark = [needs_gpu, pytest.mark.parametrize("backend", ["triton", "cuda"])]
 
 
-@pytest.fixture(params=["update", "attention"])
+@pytest.fixture(params=["hop", "hop of many graphs", "attention"])
 def work(request, backend):
     """The inputs, and a function that runs forward and backward on them."""
-    edges = random_edges(4, 110, 0.03).cuda()
-    if request.param == "update":
-        nodes, _, score, proj = update_inputs(edges, 300, 2, torch.bfloat16, "cuda")
-        inputs, op, upstream = (
-            (nodes, score, proj),
-            parity.bind_update(edges, (0, 1), backend=backend),
-            nodes.clone(),
-        )
+    edges = random_edges(160 if "many" in request.param else 4, 110, 0.03).cuda()
+    if request.param != "attention":
+        groups = (0, 1), (2, 3), (4, 5)
+        inputs = hop_inputs(edges, 300, groups, torch.bfloat16, "cuda")
+        op, upstream = parity.bind_hop(edges, groups, backend=backend), inputs[0].clone()
     else:
         inputs = attention_inputs(edges, 2, 3, 70, False, torch.bfloat16, "cuda")[:3]
         op, upstream = lambda *leaves: relation_attention(*leaves, edges, backend=backend), inputs[2].clone()

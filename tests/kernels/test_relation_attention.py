@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -92,3 +94,18 @@ def test_dropout_drops_links_independently_at_its_rate_and_follows_the_seed(targ
     for other in (second > 0, kept.flip(0), kept.flip(1), kept.roll(1, 2), kept.roll(1, 3), kept.mT):
         assert (kept & other).float().mean().item() == pytest.approx(0.75**2, abs=0.025)
     assert not draw(1.0).any()
+
+
+@ends
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("reference", [False, True], ids=["fused", "reference"])
+def test_nan_in_a_node_with_no_edge_reaches_nothing(target, normalize, reference):
+    edges = random_edges(2, 9, 0.6)
+    edges[:, 4] &= 0b11111100
+    edges[:, :, 4] &= 0b11111100
+    *inputs, edges = attention_inputs(edges, 2, 2, 5, device=target.device)
+    backend, upstream = "reference" if reference else target.name, torch.randn_like(inputs[2])
+    op = partial(relation_attention, edges=edges, normalize=normalize, backend=backend)
+    expected = parity.results(op, inputs, upstream)
+    inputs[0][..., 4] = inputs[1][..., 4] = inputs[2][:, :, 4] = torch.nan
+    torch.testing.assert_close(parity.results(op, inputs, upstream), expected, rtol=0, atol=0)

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from amgn_kernels import GroupUpdate, RelationAttention, group_update, parity
-from amgn_kernels.ops.hop_update import update_op
+from amgn_kernels import GroupUpdate, HopUpdate, RelationAttention, group_update, parity
+from amgn_kernels.ops.hop_update import forward_op
 from amgn_kernels.ops.relation_attention import attention_op
 from amgn_kernels.options import Options
-from tests.kernels.cases import attention_inputs, random_edges, update_inputs
+from tests.kernels.cases import attention_inputs, hop_inputs, random_edges, update_inputs
 
-pytestmark = pytest.mark.parametrize("target", ["cpp", "triton", "cuda"], indirect=True)
+pytestmark = pytest.mark.parametrize("backend_name", ["cpp", "triton", "cuda"])
 
 
 @pytest.fixture(autouse=True)
@@ -34,29 +34,36 @@ def test_float_weights_follow_half_nodes(target):
     assert torch.equal(op(nodes.half(), score, proj), op(nodes.half(), score.half(), proj.half()))
 
 
-def test_opcheck(target):
+def test_opcheck(target, monkeypatch):
+    # What the hop saves is unspecified in rows that have no edge, and opcheck compares it all.
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
     edges = random_edges(2, 7, 0.2)
     *inputs, on_device = attention_inputs(edges, 2, 2, 7, True, device=target.device)
     leaves = [tensor.clone().requires_grad_() for tensor in inputs]
     seed, options = torch.tensor(5, device=target.device), Options((0, 1), 0.2, True, 0.25)
     reports = [torch.library.opcheck(attention_op, (*leaves, on_device, seed, *options, target.name))]
-    if target.name != "cuda":  # There, group_update is made of the operator above.
-        nodes, _, score, proj = update_inputs(edges, 7, 2, device=target.device)
-        leaves = nodes.requires_grad_(), on_device, score.requires_grad_(), proj.requires_grad_()
-        reports.append(torch.library.opcheck(update_op, (*leaves, True, *Options((0, 1), 0.2), target.name)))
+    if target.name != "cuda":  # There, hop_update is made of the operator above.
+        nodes, *weights = (
+            t.requires_grad_() for t in hop_inputs(edges, 7, [(0, 1), (3,)], device=target.device)
+        )
+        inputs = nodes, on_device, weights[::2], weights[1::2], [0, 1, 3], 0.2, target.name, True
+        reports.append(torch.library.opcheck(forward_op, inputs))
     assert {outcome for report in reports for outcome in report.values()} == {"SUCCESS"}
 
 
 class Both(torch.nn.Module):
     def __init__(self, backend):
         super().__init__()
+        self.hop = HopUpdate(
+            {"a": GroupUpdate(7, (0, 1), backend=backend), "b": GroupUpdate(7, (2,), backend=backend)}
+        )
         self.update = GroupUpdate(7, (0, 1), backend=backend)
         self.attend = RelationAttention(
             7, 5, heads=2, num_relations=3, per_relation_values=True, backend=backend
         )
 
     def forward(self, nodes, edges):
-        return self.attend(self.update(nodes * 2, edges), edges).sin()
+        return self.attend(self.update(self.hop(nodes * 2, edges), edges), edges).sin()
 
 
 def test_compiles_as_one_graph_for_changing_sizes(target):

@@ -72,13 +72,13 @@ def test_reasoning_follows_equations_5_to_15(simultaneous):
     torch.testing.assert_close(reasoning(start, real, question, batch.edges), nodes)
 
 
-def test_every_graph_update_runs_on_the_fused_op(monkeypatch):
-    calls, real = [], cpp._call
-    monkeypatch.setattr(cpp, "_call", lambda name, *rest: calls.append(name) or real(name, *rest))
+def test_each_hop_is_one_call_of_the_fused_op(monkeypatch):
+    calls, real = [], cpp.call
+    monkeypatch.setattr(cpp, "call", lambda name, *rest: calls.append(name) or real(name, *rest))
     reader = samples.reader(load_recipe("tiny"))
     batch = collate(samples.features()[:2], reader.graph, samples.CPU)
     reader.loss(reader(batch), batch).sum().backward()
-    assert calls == ["amgn_update_forward"] * 6 + ["amgn_update_backward"] * 6
+    assert calls == ["amgn_hop_forward"] * 2 + ["amgn_hop_backward"] * 2
 
 
 def test_each_ablation_is_its_own_model_and_trains_every_parameter():

@@ -12,7 +12,7 @@ from amgn.data.records import parse_unlabelled
 from amgn.readers.amgn import chain
 from amgn.readers.amgn.reasoning import Attention
 from amgn.walks import steps_along, walk
-from amgn_kernels import GroupUpdate
+from amgn_kernels import GroupUpdate, HopUpdate
 from amgn_train.recipe import load_recipe
 from bench.chains import random_walk
 from tests import samples
@@ -64,12 +64,12 @@ def test_the_reported_attention_is_what_the_fused_updates_used(simultaneous):
     recipe = load_recipe("tiny", [f"reader.simultaneous={simultaneous}"])
     reader, calls, attention = samples.reader(recipe).eval(), [], []
     for module in reader.modules():
-        if isinstance(module, GroupUpdate):
-            module.register_forward_hook(
-                lambda update, inputs, output: calls.append((update, inputs[0], output))
-            )
+        if isinstance(module, GroupUpdate if simultaneous else HopUpdate):
+            module.register_forward_hook(lambda module, inputs, out: calls.append((module, inputs[0], out)))
     reader(collate(samples.features()[:3], recipe.graph, samples.CPU), attention)
     assert [layer[:2] for layer in attention] == list(product(range(2), ("ee", "es", "ss")))
-    for layer, (update, nodes, output) in zip(attention, calls, strict=True):
-        heard = (layer.weights @ nodes) @ update.proj_weight.T
-        torch.testing.assert_close(output, nodes + heard.relu(), rtol=1e-4, atol=1e-4)
+    assert len(calls) == (6 if simultaneous else 2)
+    for module, nodes, output in calls:
+        for update in [module] if simultaneous else module.values():
+            nodes = nodes + ((attention.pop(0).weights @ nodes) @ update.proj_weight.T).relu()
+        torch.testing.assert_close(output, nodes, rtol=1e-4, atol=1e-4)

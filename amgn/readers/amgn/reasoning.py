@@ -1,6 +1,6 @@
 """Multi-step asynchronous reasoning over the graph (Section 3.3)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from amgn.config import GraphConfig
 from amgn.graph.relations import group_relations
 from amgn.nn.masked import masked_softmax
 from amgn.readers.amgn.config import AMGNConfig
-from amgn_kernels import GroupUpdate
+from amgn_kernels import GroupUpdate, HopUpdate
 
 
 class Attention(NamedTuple):
@@ -38,21 +38,25 @@ class Hop(nn.Module):
         if config.projection == "global":
             for update in updates.values():
                 update.proj_weight = updates[config.update_order[0]].proj_weight
-        self.updates = nn.ModuleDict(updates)
+        self.updates = HopUpdate(updates)
 
     def forward(
         self, nodes: Tensor, question: Tensor, edges: Tensor, attention: list[Attention] | None = None
     ) -> Tensor:
         """(B, N, D), (B, D), (B, N, N) -> (B, N, D). Each update's weights are added to `attention`."""
         gated = nodes * F.elu(self.gate(torch.cat([nodes, question[:, None].expand_as(nodes)], -1)))
-        nodes = gated
-        for group, update in self.updates.items():
-            if attention is not None:
-                assert isinstance(update, GroupUpdate)
-                weights = update.attention_weights(gated if self.simultaneous else nodes, edges)
-                attention.append(Attention(self.number, group, weights.sum(1)))
-            nodes = nodes + (update(gated, edges) - gated) if self.simultaneous else update(nodes, edges)
-        return nodes
+        if attention is not None:
+            weights = self._attention_weights(gated, edges)
+            attention += [Attention(self.number, group, alpha.sum(1)) for group, alpha in weights.items()]
+        if self.simultaneous:
+            return sum((update(gated, edges) - gated for update in self.updates.values()), gated)
+        return self.updates(gated, edges)
+
+    def _attention_weights(self, nodes: Tensor, edges: Tensor) -> dict[str, Tensor]:
+        if not self.simultaneous:
+            return self.updates.attention_weights(nodes, edges)
+        updates: Any = self.updates
+        return {group: update.attention_weights(nodes, edges) for group, update in updates.items()}
 
 
 class Reasoning(nn.Module):

@@ -1,7 +1,7 @@
 """Choosing a backend.
 
 Each is a module with `refusal(device, dtype)`, `attention_forward` and `attention_backward`. Those that
-fuse the projection add `update_forward` and `update_backward`. They are imported on first use.
+fuse the projection add `hop_forward` and `hop_backward`. They are imported on first use.
 """
 
 import importlib

@@ -28,10 +28,17 @@ class Problem(Structure):
     )
 
 
-class Update(Structure):
+class Group(Structure):
     _fields_ = fields(
-        ("problem", Problem),
-        ("nodes score_weight proj_weight fired out grad_nodes grad_score_weight grad_proj_weight", c_void_p),
+        ("problem", Problem), ("score_weight proj_weight grad_score_weight grad_proj_weight", c_void_p)
+    )
+
+
+class Hop(Structure):
+    _fields_ = fields(
+        ("groups", ctypes.POINTER(Group)),
+        ("updates", c_int32),
+        ("nodes out relu_mask states grad_nodes", c_void_p),
     )
 
 

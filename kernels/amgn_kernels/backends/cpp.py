@@ -1,7 +1,7 @@
 """The C++ backend: one library for each instruction set, and the widest that the processor runs."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from amgn_kernels.backends import BackendUnavailable, abi
-from amgn_kernels.buffers import new_update_outputs
-from amgn_kernels.options import Options
+from amgn_kernels.buffers import new_hop_outputs
+from amgn_kernels.options import Update
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
@@ -47,7 +47,7 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     try:
         _library(instruction_set())
     except OSError as error:
-        return f"its library is missing; reinstall amgn with a C++17 compiler present ({error})"
+        return f"its library is missing; reinstall with a C++17 compiler present ({error})"
     return None
 
 
@@ -57,29 +57,41 @@ def call(function: str, arguments: ctypes.Structure, device: torch.device) -> No
         raise MemoryError(f"{function} could not allocate its scratch memory")
 
 
-def _update(function: str, inputs: tuple[Tensor, ...], options: Options, *buffers: Tensor) -> None:
-    nodes, edges, score, proj = (tensor.contiguous() for tensor in inputs)
-    tensors = (nodes, score.float(), proj.float(), *buffers)
-    pointers = (tensor.data_ptr() if tensor.numel() else None for tensor in tensors)
-    call(function, abi.Update(abi.problem(edges, nodes, options), *pointers), nodes.device)
+def _hop(
+    function: str,
+    nodes: Tensor,
+    edges: Tensor,
+    updates: Sequence[Update],
+    buffers: Sequence[Tensor],
+    weight_grads: Sequence[Sequence[Tensor]] = (),
+) -> None:
+    nodes, edges = nodes.contiguous(), edges.contiguous()
+    weights = [[weight.float().contiguous() for weight in update[:2]] for update in updates]
+    groups = (abi.Group * len(updates))()
+    for u, update in enumerate(updates):
+        tensors = (*weights[u], *(grads[u] for grads in weight_grads))
+        groups[u] = abi.Group(abi.problem(edges, nodes, update.options), *map(Tensor.data_ptr, tensors))
+    pointers = (tensor.data_ptr() if tensor.numel() else None for tensor in (nodes, *buffers))
+    call(function, abi.Hop(groups, len(updates), *pointers), nodes.device)
 
 
-def update_forward(
-    nodes: Tensor, edges: Tensor, score: Tensor, proj: Tensor, training: bool, options: Options
-) -> tuple[Tensor, Tensor]:
-    out, fired = new_update_outputs(nodes, training)
-    _update("amgn_update_forward", (nodes, edges, score, proj), options, fired, out)
-    return out, fired
-
-
-def update_backward(
-    grad: Tensor, fired: Tensor, nodes: Tensor, edges: Tensor, score: Tensor, proj: Tensor, options: Options
+def hop_forward(
+    nodes: Tensor, edges: Tensor, updates: Sequence[Update], training: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
+    outputs = new_hop_outputs(nodes, len(updates), training)
+    _hop("amgn_hop_forward", nodes, edges, updates, outputs)
+    return outputs
+
+
+def hop_backward(
+    grad: Tensor, relu_mask: Tensor, states: Tensor, nodes: Tensor, edges: Tensor, updates: Sequence[Update]
+) -> tuple[Tensor, list[Tensor], list[Tensor]]:
     grad_nodes = nodes.new_empty(nodes.shape)
-    grad_score, grad_proj = (weight.new_empty(weight.shape, dtype=torch.float32) for weight in (score, proj))
-    buffers = fired.contiguous(), grad.contiguous(), grad_nodes, grad_score, grad_proj
-    _update("amgn_update_backward", (nodes, edges, score, proj), options, *buffers)
-    return grad_nodes, grad_score.to(score.dtype), grad_proj.to(proj.dtype)
+    scores = [nodes.new_empty(update.score.shape, dtype=torch.float32) for update in updates]
+    projs = [nodes.new_empty(update.proj.shape, dtype=torch.float32) for update in updates]
+    buffers = grad.contiguous(), relu_mask.contiguous(), states.contiguous(), grad_nodes
+    _hop("amgn_hop_backward", nodes, edges, updates, buffers, (scores, projs))
+    return grad_nodes, [g.to(nodes.dtype) for g in scores], [g.to(nodes.dtype) for g in projs]
 
 
 _attention = abi.NativeAttention(call, statistics=False)

@@ -23,7 +23,7 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     try:
         library = _library()
     except OSError as error:
-        return f"its library is missing; reinstall amgn with nvcc on PATH ({error})"
+        return f"its library is missing; reinstall with nvcc on PATH ({error})"
     if device.type != "cuda":
         return "it is built, but needs tensors on an NVIDIA GPU"
     with torch.cuda.device(device):

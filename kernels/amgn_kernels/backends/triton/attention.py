@@ -34,7 +34,7 @@ class _Pass:
         graphs, heads, relations, count = receiver.shape
         self._scores = receiver.contiguous(), sender.contiguous()
         self._values, self._options = values, options
-        self._tile = tile_for("attention", values.element_size(), graphs, count)
+        self._tile = tile_for("attention", values, graphs, count)
         self._programs = graphs * heads * -(-count // self._tile.rows)
         self._depth = min(self._tile.depth, columns_for(values.shape[-1]))
         statistics = receiver.new_empty(graphs, heads, 3, count)

@@ -17,6 +17,7 @@ from amgn_kernels.backends.triton.links import (
     reciprocal,
     softmax_step,
     store_rows,
+    sum_over_nodes,
 )
 
 _RUN_TIME = ["N", "H", "R", "relations", "threshold"]
@@ -27,6 +28,7 @@ def _open(
     edges: tl.tensor,
     N: tl.tensor,
     H: tl.tensor,
+    R: tl.tensor,
     SENDS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -35,7 +37,8 @@ def _open(
     tiles = tl.cdiv(N, ROWS)
     plane = (tl.program_id(0) // tiles).to(tl.int64)
     rows, columns = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
-    return plane, rows, columns, load_cells(edges + plane // H * N * N, rows, columns, N, SENDS)
+    cells = load_cells(edges + plane // H * N * N, rows, columns, N, SENDS)
+    return plane, rows, columns, cells & ((1 << R) - 1).to(tl.uint8)
 
 
 @triton.jit
@@ -100,7 +103,7 @@ def softmax_statistics(
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    tile = _open(edges, N, H, SENDS, ROWS, COLUMNS)
+    tile = _open(edges, N, H, R, SENDS, ROWS, COLUMNS)
     plane, rows, _columns, _cells = tile
     largest, total = tl.full((ROWS,), float("-inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
     for r in range(R):
@@ -139,7 +142,7 @@ def weighted_sum(
     DEPTH: tl.constexpr,
 ) -> None:
     """Receivers sum their senders' values. With SENDS, senders sum their receivers' gradients."""
-    tile = _open(edges, N, H, SENDS, ROWS, COLUMNS)
+    tile = _open(edges, N, H, R, SENDS, ROWS, COLUMNS)
     plane, rows, columns, cells = tile
     shift = _statistic(statistics, 0, tile, N, OWNER)
     scale = _statistic(statistics, 1, tile, N, OWNER)
@@ -153,7 +156,7 @@ def weighted_sum(
             part = load_rows(
                 _head(source, source_strides, plane, H, r), columns, linked, source_strides[3], d, D
             )
-            product = tl.dot(weights.to(part.dtype), part, input_precision=PRECISION) * keep_scale
+            product = sum_over_nodes(weights.to(part.dtype), part, PRECISION) * keep_scale
             if SENDS:
                 store_rows(
                     _head(out, out_strides, plane, H, r), rows, rows < N, out_strides[3], d, D, product
@@ -166,7 +169,7 @@ def weighted_sum(
         shared = load_rows(
             _head(source, source_strides, plane, H, 0), columns, linked, source_strides[3], d, D
         )
-        total = tl.dot(summed.to(shared.dtype), shared, input_precision=PRECISION) * keep_scale
+        total = sum_over_nodes(summed.to(shared.dtype), shared, PRECISION) * keep_scale
     if not (PER_RELATION and SENDS):
         store_rows(_head(out, out_strides, plane, H, 0), rows, rows < N, out_strides[3], d, D, total)
 
@@ -223,7 +226,7 @@ def score_gradients(
     DEPTH: tl.constexpr,
 ) -> None:
     """The OWNER end runs first, and leaves each softmax's mean gradient for the other."""
-    tile = _open(edges, N, H, SENDS, ROWS, COLUMNS)
+    tile = _open(edges, N, H, R, SENDS, ROWS, COLUMNS)
     plane, rows, _columns, _cells = tile
     shift = _statistic(statistics, 0, tile, N, OWNER)
     scale = _statistic(statistics, 1, tile, N, OWNER)

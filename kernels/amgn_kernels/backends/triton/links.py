@@ -38,6 +38,25 @@ def store_rows(
 
 
 @triton.jit
+def sum_over_nodes(weights: tl.tensor, values: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """(M, nodes) @ (nodes, K), in float32.
+
+    In a plain product each warp holds whole rows of `weights`, which in float32 do not fit its registers.
+    There the warps take a share of the nodes each.
+    """
+    if values.dtype == tl.float32 and values.shape[0] >= 128:
+        PARTS: tl.constexpr = 4 if values.shape[0] == 128 else 8
+        SHARE: tl.constexpr = values.shape[0] // PARTS
+        left = weights.reshape(weights.shape[0], PARTS, SHARE).permute(1, 0, 2)
+        total = tl.sum(
+            tl.dot(left, values.reshape(PARTS, SHARE, values.shape[1]), input_precision=PRECISION), 0
+        )
+    else:
+        total = tl.dot(weights, values, input_precision=PRECISION)
+    return total
+
+
+@triton.jit
 def column(table: tl.tensor, index: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(tl.arange(0, table.shape[1])[None, :] == index, table, 0.0), 1)
 
@@ -47,7 +66,7 @@ def link_scores(
     cells: tl.tensor, relations: tl.tensor, r: tl.tensor, own: tl.tensor, other: tl.tensor, slope: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Relation r's LeakyReLU scores, -inf where there is no link, and their derivatives."""
-    linked = (cells & (1 << (relations >> 3 * r & 7)).to(tl.uint8)) != 0
+    linked = (cells & tl.cast(1 << (relations >> 3 * r & 7), tl.uint8)) != 0
     raw = own[:, None] + other[None, :]
     return tl.where(linked, tl.where(raw > 0, raw, raw * slope), float("-inf")), tl.where(raw > 0, 1.0, slope)
 

@@ -1,0 +1,119 @@
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from amgn_kernels import MAX_NODES, GroupUpdate, HopUpdate, hop_update, parity
+from amgn_kernels.backends.triton import hop as triton_hop
+from amgn_kernels.backends.triton import tiles
+from tests.kernels.cases import FUSED, Target, check_hop, check_padding, hop_inputs, random_edges
+
+PAPER = (0, 1), (2, 3), (4, 5)
+
+
+@pytest.fixture(params=[*FUSED, "triton-per-graph"])
+def backend_name(request, monkeypatch):
+    """Triton comes twice. The second time it has a program for each graph, whatever the batch."""
+    if request.param != "triton-per-graph":
+        return request.param
+
+    def tile_for(kernel, features, graphs, nodes):
+        if kernel != "forward" or nodes > 128:
+            return tiles.tile_for(kernel, features, graphs, nodes)
+        return tiles.Tile(64 if nodes > 64 else 16, 32, 64, 4, 2, per_graph=True)
+
+    monkeypatch.setattr(triton_hop, "tile_for", tile_for)
+    return "triton"
+
+
+def test_real_graphs_at_the_papers_shape(target, dtype, real_data):
+    edges = np.load(real_data / "graphs_256.npz")["edges"][: 1 if target.interpreted else 16]
+    check_hop(target, torch.from_numpy(edges), 20 if target.interpreted else 300, PAPER, dtype)
+
+
+def test_enough_graphs_to_change_tiles_and_take_several_rounds(target, dtype):
+    if target.interpreted:
+        pytest.skip("too slow in the interpreter")
+    check_hop(target, random_edges(161, 110, 0.01), 300 if target.device.type == "cuda" else 9, PAPER, dtype)
+
+
+def test_the_node_limit(target):
+    if target.interpreted:
+        pytest.skip("too slow in the interpreter")
+    check_hop(target, random_edges(1, MAX_NODES, 0.01), 24, [(7,), (0, 7)])
+
+
+@settings(max_examples=10)
+@given(
+    graphs=st.integers(1, 2),
+    nodes=st.sampled_from([1, 7, 31]),
+    dim=st.sampled_from([1, 7, 33]),
+    groups=st.lists(st.lists(st.integers(0, 7), min_size=1, max_size=3, unique=True), min_size=2, max_size=4),
+    density=st.sampled_from([0, 0.02, 0.2, 1]),
+    half=st.booleans(),
+)
+def test_it_is_its_updates_in_turn(target, graphs, nodes, dim, groups, density, half):
+    torch.manual_seed(0)
+    edges = random_edges(graphs, nodes, density).to(target.device)
+    inputs = hop_inputs(edges, dim, groups, torch.float16 if half else torch.float32, target.device)
+    options, upstream = {"backend": target.name, "negative_slope": 0.3}, torch.randn_like(inputs[0])
+    in_turn = partial(parity.in_turn, [parity.bind_update(edges, group, **options) for group in groups])
+    op = parity.bind_hop(edges, groups, **options)
+    expected = parity.results(in_turn, inputs, upstream)
+    exact = {} if target.device.type == "cuda" else {"rtol": 0, "atol": 0}
+    torch.testing.assert_close(parity.results(op, inputs, upstream), expected, **exact)
+    torch.testing.assert_close(op(*inputs), expected[0], **exact)
+
+
+def test_odd_sizes_and_more_receivers_than_a_tile(target):
+    check_hop(target, random_edges(1, 37, 0.1), 7, [(1,), (0, 1, 5), (1,)])
+
+
+def test_the_same_bits_on_every_run_and_the_inputs_stay(target, dtype):
+    graphs, count, dim = (1, 17, 9) if target.interpreted else (16, 110, 300)
+    edges = random_edges(graphs, count, 0.03).to(target.device)
+    inputs = hop_inputs(edges, dim, PAPER, dtype, target.device)
+    op, upstream = parity.bind_hop(edges, PAPER, backend=target.name), torch.randn_like(inputs[0])
+    before = [tensor.clone() for tensor in (*inputs, upstream)]
+    first, second = ([op(*inputs), *parity.results(op, inputs, upstream)] for _ in range(2))
+    assert all(map(torch.equal, first, second)) and all(map(torch.equal, (*inputs, upstream), before))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("density", "garbage"), [(0.05, torch.nan), (1, torch.nan), (1, -torch.inf)])
+def test_a_row_with_no_edge_reaches_nothing(target, dtype, density, garbage):
+    check_padding(target, random_edges(1, 17, density), garbage, dtype)
+
+
+@pytest.mark.parametrize("garbage", [torch.nan, torch.inf, 3e38])
+def test_a_row_with_no_edge_reaches_nothing_in_the_reference(garbage):
+    check_padding(Target("reference", torch.device("cpu")), random_edges(2, 17, 0.3), garbage)
+
+
+def test_a_shared_projection_sums_its_gradients(target):
+    edges = random_edges(1, 9, 0.2).to(target.device)
+    nodes, score, proj = hop_inputs(edges, 5, PAPER[:1], device=target.device)
+
+    def op(backend, nodes, proj):
+        return hop_update(nodes, edges, [score] * 2, [proj] * 2, groups=PAPER[:2], backend=backend)
+
+    found = (parity.results(partial(op, name), (nodes, proj), nodes) for name in (target.name, "reference"))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("groups", "message"), [((), "at least one"), (PAPER, "got 3, 2 and 2"), ((0, 1), "a sequence of bit")]
+)
+def test_groups_must_match_the_weights(groups, message):
+    edges = random_edges(1, 3, 0.5)
+    with pytest.raises(ValueError, match=message):
+        parity.bind_hop(edges, groups)(*hop_inputs(edges, 4, PAPER[:2]))
+
+
+def test_the_module_refuses_updates_that_cannot_be_one_op():
+    hop = HopUpdate({"a": GroupUpdate(4, (0,)), "b": GroupUpdate(4, (1,), negative_slope=0.1)})
+    with pytest.raises(ValueError, match="one slope"):
+        hop(torch.zeros(1, 3, 4), random_edges(1, 3, 0.5))
