@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import Tensor
 
+from amgn_kernels.bench.graphs import generate
 from amgn_kernels.bench.results import Results
 from bench import graphs
 from bench.folders import default_folder
@@ -51,7 +52,7 @@ def source(request: pytest.FixtureRequest) -> tuple[str, Tensor]:
     """A name for the graphs, and (B, N, N) of them."""
     path = request.config.getoption("graphs")
     try:
-        return ("file", graphs.load(path)) if path else ("generated", graphs.generate(256))
+        return ("file", graphs.load(path)) if path else ("generated", generate(256))
     except (OSError, ValueError) as error:
         pytest.exit(f"--graphs: {error}", returncode=pytest.ExitCode.USAGE_ERROR)
 

@@ -2,21 +2,21 @@
 
 import argparse
 import csv
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from amgn.atomic import atomic_path, write_text
+from amgn_kernels.bench.contest import PASSES, best_times
+from amgn_kernels.bench.table import contest_table, markdown, number
 
 Row = dict[str, str]
 
 ROOT = Path(__file__).parents[1]
 AXES = {"graphs": "B", "nodes": "N", "dim": "D", "density": "density", "dtype": "dtype"}
-PASSES = ("forward", "forward+backward")
 OURS = ("triton", "cuda", "cpp")
 COLOURS = {
     "triton": "C3",
@@ -24,6 +24,8 @@ COLOURS = {
     "cuda": "C1",
     "dense": "C0",
     "compiled": "C9",
+    "sdpa": "C5",
+    "flex": "C6",
     "pyg": "C4",
     "sparse": "C2",
 }
@@ -43,36 +45,15 @@ def _by(rows: Iterable[Row], *keys: str) -> dict[tuple[str, ...], list[Row]]:
     return groups
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
-
-
-def _number(value: str | float) -> str:
-    """Three significant figures."""
-    return "" if value == "" else f"{float(f'{float(value):.3g}'):,g}"
-
-
 def _error(row: Row) -> str:
     return f"{float(row['error']):.0e}" if row["error"] and float(row["error"]) else ""
 
 
-def _hop(rows: list[Row]) -> Iterable[str]:
+def _contests(rows: list[Row], title: str) -> Iterable[str]:
     for point, group in _by(rows, *AXES, "source").items():
-        first = group[0]["contender"]
-        lead = f"{first}+graph" if any(row["contender"] == f"{first}+graph" for row in group) else first
-        ours = {row["pass"]: float(row["ms"]) for row in group if row["contender"] == lead}
-        lines = []
-        for (name,), passes in _by(group, "contender").items():
-            cells = dict.fromkeys(PASSES, ("", "", ""))
-            for row in passes:
-                ratio = f"{float(row['ms']) / ours[row['pass']]:.2f}" if row["ms"] else ""
-                cells[row["pass"]] = _number(row["ms"]) or row["note"], ratio, _number(row["peak_mb"])
-            lines.append([name, *cells[PASSES[0]], *cells[PASSES[1]], _error(passes[0])])
         graphs = "graphs from a file" if point[-1] == "file" else "generated graphs"
-        yield f"### One hop at B={point[0]}, N={point[1]}, D={point[2]}, {point[4]}, on {graphs}"
-        yield _table(
-            ["", "Forward, ms", f"/ {lead}", "MB", "With backward, ms", f"/ {lead}", "MB", "Error"], lines
-        )
+        yield f"### {title} at B={point[0]}, N={point[1]}, D={point[2]}, {point[4]}, on {graphs}"
+        yield contest_table(group)
 
 
 def _sweep(rows: list[Row]) -> str:
@@ -81,19 +62,16 @@ def _sweep(rows: list[Row]) -> str:
     for point, group in _by(rows, *AXES).items():
         line = list(point)
         for name in PASSES:
-            best: dict[str, float] = defaultdict(lambda: math.inf)
-            for row in group:
-                if row["pass"] == name and row["ms"]:
-                    contender = row["contender"].removesuffix("+graph")
-                    best[contender] = min(best[contender], float(row["ms"]))
+            best = best_times(group, name)
             ours, floor = best[group[0]["contender"]], best.pop("floor")
             rival = min((other for other in best if other not in OURS), key=best.__getitem__)
-            line += [_number(ours), f"{best[rival] / ours:.2f} ({rival})", f"{ours / floor:.2f}"]
-        lines.append(
-            [*line, "; ".join(sorted({f"{r['contender']}: {r['note']}" for r in group if r["note"]}))]
-        )
+            line += [number(ours), f"{best[rival] / ours:.2f} ({rival})", f"{ours / floor:.2f}"]
+        absent = {row["contender"] for row in group if not row["ms"] and row["pass"] == "forward"}
+        lines.append([*line, ", ".join(sorted(absent))])
     ratios = ["Best baseline / ours", "Ours / floor"]
-    return _table([*AXES.values(), "Forward, ms", *ratios, "With backward, ms", *ratios, "Notes"], lines)
+    return markdown(
+        [*AXES.values(), "Forward, ms", *ratios, "With backward, ms", *ratios, "Did not run"], lines
+    )
 
 
 def _plot(rows: list[Row], path: Path) -> None:
@@ -128,10 +106,10 @@ def _plot(rows: list[Row], path: Path) -> None:
             panel.set_xticks(list(place.values()), list(place))
             panel.xaxis.set_minor_locator(NullLocator())
             panel.grid(alpha=0.3)
-            if name_of_pass == PASSES[-1]:
+            if name_of_pass == "forward+backward":
                 panel.set_xlabel(AXES[axis])
         panels[0].set_ylabel(f"{name_of_pass}, ms a hop")
-    figure.legend(*grid[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=7, frameon=False)
+    figure.legend(*grid[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=8, frameon=False)
     figure.suptitle(f"{rows[0]['hardware']}, {centre['dtype']}; lower is better")
     with atomic_path(path) as partial:
         figure.savefig(partial, format="png", dpi=80)
@@ -141,8 +119,8 @@ def _model(rows: list[Row]) -> Iterable[str]:
     for (work, recipe, questions, dtype), group in _by(rows, "work", "recipe", "questions", "dtype").items():
         model = "a trained model" if recipe == "trained" else f"the shape of `{recipe}`"
         yield f"### A {work}: {model}, {questions} questions, {dtype}"
-        lines = ([row["stage"], _number(row["ms"]), f"{float(row['share']):.1%}"] for row in group)
-        yield _table(["Stage", "ms", "Share"], lines)
+        lines = ([row["stage"], number(row["ms"]), f"{float(row['share']):.1%}"] for row in group)
+        yield markdown(["Stage", "ms", "Share"], lines)
 
 
 def _layers(rows: list[Row]) -> str:
@@ -151,32 +129,33 @@ def _layers(rows: list[Row]) -> str:
         [
             r["layer"],
             r["form"],
-            _number(r["ms"]),
-            _number(float(r["ms"]) / fused[r["layer"]]),
-            _number(r["peak_mb"]),
+            number(r["ms"]),
+            number(float(r["ms"]) / fused[r["layer"]]),
+            number(r["peak_mb"]),
             _error(r),
         ]
         for r in rows
     )
-    return _table(["Layer", "Form", "ms", "/ fused", "MB", "Error"], lines)
+    return markdown(["Layer", "Form", "ms", "/ fused", "MB", "Error"], lines)
 
 
 def _plain(rows: list[Row]) -> str:
     keys = [key for key in rows[0] if key not in ("hardware", "versions", "spread")]
-    return _table([key.replace("_", " ") for key in keys], ([row[key] for key in keys] for row in rows))
+    return markdown([key.replace("_", " ") for key in keys], ([row[key] for key in keys] for row in rows))
 
 
 def _machine(folder: Path, docs: Path) -> Iterable[str]:
     suites = {
         name: _read(folder / f"{name}.csv")
-        for name in ("hop", "sweep", "growth", "layers", "model", "commands", "prepare")
+        for name in ("hop", "attention", "sweep", "growth", "layers", "model", "commands", "prepare")
     }
     stamp = next((rows[0] for rows in suites.values() if rows), None)
     if stamp is None:
         return
     yield f"## {stamp['hardware']}"
     yield f"Versions: {stamp['versions'].replace(' ', ', ').replace('=', ' ')}."
-    yield from _hop(suites["hop"])
+    yield from _contests(suites["hop"], "One hop")
+    yield from _contests(suites["attention"], "`relation_attention` with four heads")
     if suites["sweep"]:
         _plot(suites["sweep"], docs / f"{folder.name}.png")
         yield from (

@@ -5,7 +5,7 @@ from transformers import RobertaConfig
 
 from amgn.config import GraphConfig
 from amgn.data.features import Features
-from bench.graphs import generate
+from amgn_kernels.bench.graphs import generate
 
 # Hidden size and layers of each recipe's reader.
 SHAPES = {"paper": (1024, 24), "small": (768, 6), "tiny": (64, 2)}

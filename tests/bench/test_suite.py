@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from amgn_kernels import parity, unpack_edges
+from amgn_kernels.bench import contest, graphs
+from amgn_kernels.bench.baselines import COMPILED
 from amgn_kernels.bench.timing import interleave
-from bench import graphs, report
-from bench.baselines import BASELINES
-from bench.hop import Hop, Point
+from amgn_kernels.bench.workloads import Attention, Hop, Point
+from bench import report
 
 
 def statistics(edges):
@@ -39,11 +40,29 @@ def test_saved_graphs_must_be_a_bitmask(tmp_path):
         graphs.load(tmp_path / "graphs.npz")
 
 
-@pytest.mark.parametrize("name", ["dense", "pyg", "sparse"])
+@pytest.mark.parametrize("workload", [Hop, Attention])
 @pytest.mark.parametrize("density", ["real", "1.0"])
-def test_the_baselines_compute_the_op(name, density):
-    hop = Hop(Point(graphs=2, nodes=16, dim=8, density=density, dtype="float32"), graphs.generate(2, 16))
-    parity.require(hop.errors(hop.bind(BASELINES[name])))
+def test_the_baselines_compute_the_op_in_each_form(workload, density):
+    work = workload(Point(graphs=2, nodes=16, dim=8, density=density, dtype="float32"))
+    forms = [
+        make for name, forms in work.baselines().items() if name not in COMPILED for make in forms.values()
+    ]
+    assert len(forms) >= 3
+    for make in forms:
+        parity.require(work.errors(make, fused=False))
+
+
+def test_a_wrong_baseline_is_not_timed_and_a_wrong_backend_stops_the_run(monkeypatch):
+    work = Attention(Point(graphs=1, nodes=16, dim=8, dtype="float32"))
+    monkeypatch.setattr(contest, "fused_backends", lambda dtype: ["reference"])
+    monkeypatch.setattr("amgn_kernels.bench.baselines.SLOPE", 0.3)
+    rows = contest.compete(work, budget=0, without=COMPILED)
+    assert {(row["ms"], row["note"]) for row in rows if row["contender"] != "reference"} == {
+        (None, "differs from the reference")
+    }
+    monkeypatch.setattr(work, "fused", lambda backend: work.baselines()["dense"][""])
+    with pytest.raises(AssertionError, match="differs from the reference"):
+        contest.compete(work, budget=0, without=COMPILED)
 
 
 def test_contenders_take_turns(monkeypatch):

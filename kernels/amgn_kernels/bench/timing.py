@@ -2,6 +2,8 @@
 
 import ctypes
 import gc
+import os
+import platform
 import re
 import statistics
 import time
@@ -97,6 +99,8 @@ def peak_megabytes(run: Run) -> float:
         before = torch.cuda.memory_allocated()
         run()
         return (torch.cuda.max_memory_allocated() - before) / 1e6
+    if platform.libc_ver()[0] != "glibc":
+        return float("nan")
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     before = _resident("VmRSS")
@@ -105,6 +109,7 @@ def peak_megabytes(run: Run) -> float:
 
 
 def free_bytes() -> int:
-    import psutil
-
-    return torch.cuda.mem_get_info()[0] if DEVICE.type == "cuda" else psutil.virtual_memory().available
+    """What a GPU has free, or all of the host's memory."""
+    if DEVICE.type == "cuda":
+        return torch.cuda.mem_get_info()[0]
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
