@@ -4,9 +4,9 @@ BIN := $(VENV)/bin
 # DeepSpeed looks for ninja on PATH.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-SOURCES := pyproject.toml setup.py $(wildcard csrc/*.h csrc/*/*)
+SOURCES := pyproject.toml setup.py kernels/build_native.py $(wildcard csrc/*.h csrc/*/*)
 
-.PHONY: env demo test lint asan bench report gpu-check
+.PHONY: env demo test lint asan bench report gpu-check rehearse
 env: $(VENV)/.installed
 
 $(VENV)/.installed: $(SOURCES)
@@ -42,3 +42,7 @@ report: env
 # Installs nothing, so that it runs offline: it uses the environment if there is one, else $(PYTHON).
 gpu-check:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m bench.gpu_check $(ARGS)
+
+# Every step of gpu-check without a GPU, in a fresh copy that sees only a GPU image's packages.
+rehearse: env
+	$(BIN)/python -m tests.bench.rehearsal

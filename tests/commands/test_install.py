@@ -1,26 +1,19 @@
-"""The package installs and runs outside the checkout."""
+"""Both distributions install and run outside the checkout."""
 
 import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
+import tomllib
 
-ROOT = Path(__file__).parents[2]
-PACKAGED = [
-    "amgn",
-    "kernels",
-    "train",
-    "csrc",
-    "setup.py",
-    "pyproject.toml",
-    "MANIFEST.in",
-    "README.md",
-    "LICENSE",
-]
+import pytest
+
+from amgn_kernels.backends import cpp
+from tests.environments import ROOT, fresh_clone, python_with
 
 
-def test_a_wheel_from_a_git_url_trains_and_predicts(tmp_path):
+@pytest.fixture
+def run(tmp_path):
     def run(*command, **environment):
         done = subprocess.run(
             command, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True
@@ -28,20 +21,41 @@ def test_a_wheel_from_a_git_url_trains_and_predicts(tmp_path):
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    source, site = tmp_path / "source", tmp_path / "site"
-    source.mkdir()
-    for name in (*PACKAGED, ".gitignore"):
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
-    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    for command in (["init"], ["add", "."], ["commit", "-m", "test"]):
-        run(*git, *command)
+    return run
+
+
+def install(run, folder, fragment=""):
+    """Build a wheel from a git URL, and install it alone into a folder, which is returned."""
+    source, site = fresh_clone(folder / "source"), folder / "site"
     pip, offline = [sys.executable, "-m", "pip"], ["--no-deps", "--no-index"]
     # Unoptimised, because this tests the packaging and the full build is slow.
-    build = {"AMGN_CXXFLAGS": "-O0", "AMGN_LIBRARIES": "portable,avx2,avx512"}
-    run(*pip, "wheel", *offline, "--no-build-isolation", "--no-cache-dir", f"git+file://{source}", **build)
-    run(*pip, "install", *offline, "--target", site, *tmp_path.glob("amgn-*.whl"))
+    build = {"AMGN_CXXFLAGS": "-O0", "AMGN_LIBRARIES": f"portable,{cpp.instruction_set()}"}
+    url = f"git+file://{source}{fragment}"
+    run(*pip, "wheel", *offline, "--no-build-isolation", "--no-cache-dir", url, **build)
+    run(*pip, "install", *offline, "--target", site, *folder.glob("amgn*.whl"))
     shutil.rmtree(source)
+    return site
 
+
+def test_the_kernels_run_with_only_torch_and_triton(run, tmp_path):
+    whole, alone = (
+        tomllib.loads((ROOT / f / "pyproject.toml").read_text())["project"] for f in (".", "kernels")
+    )
+    assert alone["version"] == whole["version"] and alone["dependencies"] == whole["dependencies"][:2]
+    site = install(run, tmp_path, "#subdirectory=kernels")
+    assert {path.name for path in site.iterdir()} == {
+        "amgn_kernels",
+        f"amgn_kernels-{alone['version']}.dist-info",
+    }
+    command = python_with(alone["dependencies"], tmp_path / "venv"), "-m", "amgn_kernels"
+    environment = {"PYTHONPATH": str(site), "TRITON_INTERPRET": "0"}
+    assert "cpp        ok" in run(*command, "doctor", **environment)
+    table = run(*command, "bench", "--rehearse", "--no-compile", **environment)
+    assert "| sparse " in table and "PyG is not installed" in table
+
+
+def test_a_wheel_from_a_git_url_trains_and_predicts(run, tmp_path):
+    site = install(run, tmp_path)
     script = f"""
 import amgn, amgn_kernels, amgn_train.cli
 assert all(m.__file__.startswith({str(site)!r}) for m in (amgn, amgn_kernels, amgn_train))

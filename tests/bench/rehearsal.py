@@ -1,0 +1,49 @@
+"""Rehearses `make gpu-check` in a fresh clone, with only a GPU image's packages: `make rehearse`."""
+
+import csv
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from bench.gpu_check import STEPS
+from tests.environments import fresh_clone, python_with
+
+IMAGE = [
+    *("torch", "triton", "setuptools", "numpy", "torch-geometric", "transformers", "matplotlib", "psutil"),
+    *("hypothesis", "pytest", "pytest-benchmark", "pytest-xdist"),
+]
+
+
+def rehearse(folder):
+    clone, python, results = (
+        fresh_clone(folder / "clone"),
+        python_with(IMAGE, folder / "venv"),
+        folder / "out",
+    )
+    # Unoptimised and without the CUDA library, because this tests the steps and the full build is slow.
+    environment = os.environ | {
+        "AMGN_CXXFLAGS": "-O0",
+        "AMGN_LIBRARIES": "portable,avx2,avx512",
+        "PYTHONPATH": "",
+    }
+    command = ["make", "gpu-check", f"PYTHON={python}", "VENV=.venv", f"ARGS=--rehearse --results {results}"]
+    subprocess.run(command, cwd=clone, env=environment, check=True)
+
+    outcomes = {step: json.loads((results / f"check-{step}.json").read_text())["outcomes"] for step in STEPS}
+    assert all(
+        how.startswith("skipped: needs pydantic, spacy, datasets") for how in outcomes.pop("model").values()
+    )
+    assert {how for parts in outcomes.values() for how in parts.values()} == {"passed"}
+    with (results / "hop.csv").open() as file:
+        assert {"cpp", "triton", "sparse", "floor"} <= {
+            row["contender"] for row in csv.DictReader(file) if row["ms"]
+        }
+    for name in ("headline/hop.csv", "tiles.csv", "tiles.json", "attention.csv", "layers.csv"):
+        assert (results / name).stat().st_size
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        rehearse(Path(temporary))
