@@ -43,10 +43,8 @@ def _sanitizer(rehearse: bool) -> Step:
         return Step({"its workload, without the sanitizer": [*workload, "--rehearse"]})
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin"
     program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
-    tools = {
-        tool: [str(program), "--tool", tool, "--error-exitcode", "1", "--print-limit", "20", *workload]
-        for tool in ("memcheck", "racecheck", "synccheck")
-    }
+    command = [str(program), "--error-exitcode", "1", "--print-limit", "20", "--tool"]
+    tools = {tool: [*command, tool, *workload] for tool in ("memcheck", "synccheck", "racecheck")}
     return Step(tools, [] if program else ["compute-sanitizer"])
 
 
@@ -158,7 +156,8 @@ def main() -> None:
     os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", PYTHONUNBUFFERED="1")
     if args.rehearse:
         os.environ["AMGN_CACHE"] = str(results / "cache")
-    steps, summary = _steps(results, args.rehearse, bench_args), {}
+    steps = _steps(results, args.rehearse, bench_args)
+    summary: dict[str, str] = {}
     for name in args.steps:
         commands, missing = steps[name]
         outcomes = dict.fromkeys(

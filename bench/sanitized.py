@@ -2,15 +2,18 @@
 
 import os
 import sys
+from typing import Any
 
 # Otherwise tensors share large blocks, and a stray access would land inside one unnoticed.
 os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
 
 import torch
 
+from amgn_kernels import graph_attention
 from amgn_kernels.backends import refusal
 from amgn_kernels.bench.timing import DEVICE, synchronize
 from amgn_kernels.bench.workloads import Attention, Hop, Point
+from amgn_kernels.ops.graph_attention import Score
 
 POINTS = [
     Point(graphs=2, dtype="bfloat16"),
@@ -21,8 +24,26 @@ POINTS = [
 ]
 
 
+def _edge_list(senders: int, receivers: int, edges: int) -> None:
+    """Each score, with edge terms, on a graph whose first receiver is a hub."""
+    ends = torch.randint(senders, (edges,)), torch.randint(receivers, (edges,)) * (torch.arange(edges) % 2)
+    heads, channels = 3, 20
+
+    def leaf(*leading: int) -> torch.Tensor:
+        return torch.randn(*leading, heads, channels, device=DEVICE, requires_grad=True)
+
+    scores: dict[Score, torch.Tensor | None] = {"dot": None, "gatv2": leaf(), "additive": leaf(2)}
+    for score, weight in scores.items():
+        print(f"graph_attention with {score} scores on {edges} edges", flush=True)
+        nodes = leaf(receivers), leaf(senders), leaf(senders), torch.stack(ends).to(DEVICE)
+        terms: dict[str, Any] = {"score_weight": weight, "edge_key": leaf(edges), "edge_value": leaf(edges)}
+        graph_attention(*nodes, score=score, dropout=0.1, backend="triton", **terms).sum().backward()
+        synchronize()
+
+
 def main() -> None:
-    points = [Point(graphs=1, nodes=17, dim=8, dtype="float32")] if "--rehearse" in sys.argv else POINTS
+    rehearse = "--rehearse" in sys.argv
+    points = [Point(graphs=1, nodes=17, dim=8, dtype="float32")] if rehearse else POINTS
     backends = [name for name in ("triton", "cuda") if refusal(name, DEVICE, torch.float32) is None]
     if not backends:
         sys.exit("error: no GPU backend runs here")
@@ -33,6 +54,8 @@ def main() -> None:
                 for backward in (False, True):
                     work.runner(work.fused(backend), backward=backward)()
                 synchronize()
+    if "triton" in backends:
+        _edge_list(*((3, 2, 5) if rehearse else (301, 77, 5003)))
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def neighbours(tile: Tile, kernel: str, case: Case) -> Iterator[Tile]:
     yield from _designs(tile, kernel, case)
     for field in ("rows", "depth", "outputs"):
         size = getattr(tile, field)
-        yield from (tile._replace(**{field: other}) for other in (size // 2, size * 2) if 16 <= other <= 128)  # type: ignore[arg-type]
+        yield from (tile._replace(**{field: other}) for other in (size // 2, size * 2) if 16 <= other <= 128)
     yield tile._replace(warps=12 - tile.warps)
     yield from (tile._replace(stages=n) for n in (tile.stages - 1, tile.stages + 1) if 1 <= n <= 5)
 
@@ -144,7 +144,9 @@ def tune(*, wide: bool = False, rehearse: bool = False, folder: Path | None = No
             for jobs in races:
                 kernel, current, ranked = jobs[0].kernel, jobs[0].tile, _race(jobs)
                 before = next((row["ms"] for row in ranked if row["tile"] == current), float("inf"))
-                best = ranked[0] if ranked[0]["ms"] < _MARGIN * before else {"tile": current, "ms": before}
+                best: dict[str, Any] = {"tile": current, "ms": before}
+                if ranked[0]["ms"] < _MARGIN * before:
+                    best = ranked[0]
                 print(f"{kernel} at {point}: {before:.4f} -> {best['ms']:.4f} ms, {best['tile']}", flush=True)
                 table[kernel][case] = best["tile"]
                 save_table(table, table_path(DEVICE))
