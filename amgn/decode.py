@@ -11,12 +11,17 @@ from amgn.config import CitingConfig
 from amgn.data.example import Example
 from amgn.data.features import ANSWER_TYPES
 from amgn.data.nodes import Nodes
+from amgn.data.places import Places
+from amgn.data.words import wants_span
 from amgn.nn.output import ReaderOutput
 from amgn.prediction import Evidence, Prediction, Quote
 
 Pairs = Mapping[frozenset[int], float]
 
 _TINY = 1e-12
+# Start and end logits are blind to length, and could join the start of one answer to the end of another.
+# Each of its first few words costs a little, and the rest nothing, so that a long name or list stays whole.
+_WORD_COST, _COSTLY_WORDS = 0.1, 6
 
 
 class Answer(NamedTuple):
@@ -34,9 +39,21 @@ def decode(
     logits, source = output.support[: len(paragraphs)], answer.source
     probabilities = logits.sigmoid().tolist()
     fitting = {pair: odds for pair, odds in (pairs or {}).items() if not source or source.paragraph in pair}
-    cited = _cite(logits.tolist(), probabilities, paragraphs, config, fitting)
+    cited = _cite(logits.tolist(), probabilities, paragraphs, answer_nodes(nodes, answer), config, fitting)
     evidence = [Evidence(**nodes.sentences[s], probability=probabilities[s]) for s in cited]
     return assemble(nodes.example, answer, evidence, paragraphs, nodes.features.dropped)
+
+
+def answer_sentences(example: Example, source: Quote) -> list[tuple[int, int]]:
+    """The paragraph and index of each sentence that a span was taken from."""
+    indices = Places(example, source.paragraph).sentences_under(source.start, source.start + len(source.text))
+    return [(source.paragraph, index) for index in indices]
+
+
+def answer_nodes(nodes: Nodes, answer: Answer) -> list[int]:
+    """The sentence nodes that the answer was taken from, which are always cited."""
+    wanted = answer_sentences(nodes.example, answer.source) if answer.source else []
+    return [node for node, key in enumerate(nodes.sentence_keys()) if key in wanted]
 
 
 def assemble(
@@ -63,16 +80,14 @@ def assemble(
     )
 
 
-def read_answer(nodes: Nodes, output: ReaderOutput, max_tokens: int) -> Answer:
-    kinds, features = output.answer_type.softmax(0), nodes.features
-    if (kind := ANSWER_TYPES[int(kinds.argmax())]) != "span":
+def read_answer(nodes: Nodes, output: ReaderOutput, max_words: int) -> Answer:
+    kinds = output.answer_type.softmax(0)
+    if (kind := ANSWER_TYPES[int(kinds.argmax())]) != "span" and not wants_span(nodes.example.question):
         return Answer(kind, float(kinds.max()), None)
-    visible = torch.tensor(features.char_end) > torch.tensor(features.char_start)
-    paragraph = torch.where(visible, torch.tensor(features.token_paragraph), -1)
-    first, last = best_span(paragraph, output.start, output.end, max_tokens)
+    first, last = best_span(torch.tensor(nodes.word_numbers()), output.start, output.end, max_words)
     source = Quote(**nodes.span(first, last))
     odds = span_probability(output.start, output.end, first, last)
-    return Answer(source.text, float(kinds.max()) * odds, source)
+    return Answer(source.text, float(kinds[0]) * odds, source)
 
 
 def span_probability(start: Tensor, end: Tensor, first: int, last: int) -> float:
@@ -80,23 +95,29 @@ def span_probability(start: Tensor, end: Tensor, first: int, last: int) -> float
     return float(start.softmax(0)[first] * end.softmax(0)[last])
 
 
-def best_span(paragraph: Tensor, start: Tensor, end: Tensor, max_tokens: int) -> tuple[int, int]:
-    """The first and last token of the best span within one paragraph.
+def best_span(words: Tensor, start: Tensor, end: Tensor, max_words: int) -> tuple[int, int]:
+    """The first and last token of the best span of up to `max_words` words.
 
-    `paragraph` is (L,), and -1 where no span may start or end. The logits are (L,), with any padding.
+    `words` is (L,), as `number_words` gives them. The logits are (L,), with any padding.
     """
-    length = len(paragraph)
-    first = torch.arange(length)[:, None]
-    last = (first + torch.arange(min(max_tokens, length))).clamp(max=length - 1)
-    allowed = (paragraph[first] >= 0) & (paragraph[first] == paragraph[last])
-    best = int(torch.where(allowed, start[first] + end[last], -torch.inf).argmax())
+    first, numbers = torch.arange(len(words))[:, None], words.cummax(0).values
+    stops = torch.searchsorted(numbers, words + min(max_words, len(words)))[:, None]
+    last = (first + torch.arange(max(int((stops - first).max()), 1))).clamp(max=len(words) - 1)
+    allowed = (words[first] >= 0) & (words[last] >= 0) & (last < stops)
+    scores = start[first] + end[last] - _WORD_COST * (words[last] - words[first]).clamp(max=_COSTLY_WORDS)
+    best = int(torch.where(allowed, scores, -torch.inf).argmax())
     return best // last.shape[1], int(last.flatten()[best])
 
 
 def _cite(
-    logits: list[float], probabilities: list[float], paragraphs: list[int], config: CitingConfig, pairs: Pairs
+    logits: list[float],
+    probabilities: list[float],
+    paragraphs: list[int],
+    answering: list[int],
+    config: CitingConfig,
+    pairs: Pairs,
 ) -> list[int]:
-    """The sentence nodes over the threshold, and always the best one.
+    """The sentence nodes over the threshold, and always the best one and those `answering`.
 
     With `cited_paragraphs`, exactly that many paragraphs are cited: each by at least its best sentence.
     If that is two, a selector that scores pairs has a say in which, among `pairs`.
@@ -104,7 +125,9 @@ def _cite(
     best: dict[int, int] = {}
     for node in sorted(range(len(paragraphs)), key=lambda node: -logits[node]):
         best.setdefault(paragraphs[node], node)
-    allowed = list(best)[: config.cited_paragraphs]
+    # The answer's paragraph is among those cited.
+    homes = [paragraphs[node] for node in answering] if config.cited_paragraphs else []
+    allowed = list(dict.fromkeys([*homes, *best]))[: config.cited_paragraphs]
     votes = {
         pair: math.log(probability + _TINY) + sum(logits[best[p]] for p in pair)
         for pair, probability in pairs.items()
@@ -112,7 +135,7 @@ def _cite(
     }
     if config.cited_paragraphs == 2 and votes:
         allowed = list(max(votes, key=votes.__getitem__))
-    certain = [best[p] for p in allowed[: config.cited_paragraphs or 1]]
+    certain = [best[p] for p in allowed[: config.cited_paragraphs or 1]] + answering
     return [
         node
         for node, probability in enumerate(probabilities)

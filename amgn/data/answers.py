@@ -59,7 +59,8 @@ def locate_answer(labels: Labels, gold: Sequence[Window]) -> list[int]:
         supporting = [span for s, span in window.sentences.items() if window.cite(s) in labels.facts]
         for answer in (labels.answer, *labels.aliases):
             for start, end, whole, same_case in occurrences(answer, window.text):
-                if tokens := window.tokens(start, end):
+                if window.holds(start, end):
+                    tokens = window.tokens(start, end)
                     supported = any(a < end and start < b for a, b in supporting)
                     merit = whole, answer == labels.answer, supported, same_case
                     candidates.append((merit, [0, tokens[0], tokens[-1]]))

@@ -51,12 +51,11 @@ class CandidateBatch(NamedTuple):
 
 def encode_pairs(encode: PairEncoder, example: Example, chosen: Sequence[int]) -> list[Pair]:
     gold = set(example.gold())
-    pairs = []
-    for index in chosen:
-        tokens = encode(example.question, [example.paragraphs[index].layout()[0]])
-        span = [tokens.question.start, tokens.question.stop]
-        pairs.append(Pair(tokens.ids, tokens.type_ids, span, int(index in gold)))
-    return pairs
+    encoded = encode.each(example.question, [example.paragraphs[index] for index in chosen])
+    return [
+        Pair(tokens.ids, tokens.type_ids, [tokens.question.start, tokens.question.stop], int(index in gold))
+        for index, tokens in zip(chosen, encoded, strict=True)
+    ]
 
 
 def encode_candidates(encode: PairEncoder, example: Example, chosen: Sequence[int]) -> list[Candidates]:

@@ -4,14 +4,22 @@ import html
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
+
+from amgn.errors import UserError
 
 # Whose rules a question is answered and scored by.
 Convention = Literal["hotpotqa", "2wiki", "musique", "squad", "longbench"]
 # A title as the file spells it and a sentence's index; in MuSiQue, a paragraph's number.
 Fact = tuple[str, int] | int
 
-_WHITESPACE = re.compile(r"\s")
+MAX_ENTITY_DIGITS = 100
+
+_WHITESPACE = re.compile(r"[^\S ]")
+_ENDLESS_ENTITY = re.compile(
+    rf"&#(?:[0-9]{{{MAX_ENTITY_DIGITS + 1}}}|[xX][0-9a-fA-F]{{{MAX_ENTITY_DIGITS + 1}}})"
+)
 _VISIBLE = re.compile(r"[^\s\x00-\x1f\xad\u200b-\u200f\u2060\ufeff]")
 _QUALIFIER = re.compile(r"\s\([^()]*\)$")
 
@@ -38,9 +46,16 @@ class Paragraph:
     file: str | None = None  # Where a user's document has it.
     line: int | None = None
 
-    @property
+    def __post_init__(self) -> None:
+        if not self.file and _ENDLESS_ENTITY.search(self.title):
+            raise UserError(
+                f"the title {self.title!r:.40} has an entity over the limit of {MAX_ENTITY_DIGITS} digits"
+            )
+
+    @cached_property
     def display_title(self) -> str:
-        return html.unescape(self.title).strip()
+        """Data sets' titles hold HTML entities. A document's title is already as its reader sees it."""
+        return (self.title if self.file else html.unescape(self.title)).strip()
 
     @property
     def is_blank(self) -> bool:
@@ -51,6 +66,10 @@ class Paragraph:
 
     def layout(self) -> tuple[str, dict[int, tuple[int, int]]]:
         """The text "title: sentences", and the character span of each non-blank sentence by its index."""
+        return self._layout
+
+    @cached_property
+    def _layout(self) -> tuple[str, dict[int, tuple[int, int]]]:
         text = f"{self.display_title}:" if self.display_title else ""
         spans = {}
         for index, sentence in enumerate(self.sentences):

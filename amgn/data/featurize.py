@@ -10,7 +10,9 @@ from amgn.config import GraphConfig
 from amgn.data.answers import answer_paragraphs, locate_answer
 from amgn.data.example import Example
 from amgn.data.features import NO_SPAN, UNLABELLED, Features
-from amgn.data.tokens import PairEncoder, no_words
+from amgn.data.relevance import Relevance
+from amgn.data.sentences import tame
+from amgn.data.tokens import PairEncoder, Tokens, no_words
 from amgn.data.window import Window
 from amgn.graph.build import Entity, build_edges
 from amgn.graph.mentions import MentionFinder, Span
@@ -20,9 +22,15 @@ from amgn.graph.mentions import MentionFinder, Span
 class _Sentence:
     window: Window
     index: int
-    rank: int  # Among the non-blank sentences of its paragraph.
     chars: Span
     tokens: range
+
+
+def _windows(example: Example, chosen: Sequence[int], tokens: Tokens) -> list[Window]:
+    return [
+        Window(index, example.paragraphs[index], tokens, positions)
+        for index, positions in zip(chosen, tokens.paragraphs, strict=True)
+    ]
 
 
 def _sentences(windows: Sequence[Window]) -> list[_Sentence]:
@@ -31,13 +39,20 @@ def _sentences(windows: Sequence[Window]) -> list[_Sentence]:
         for rank, (index, (start, end)) in enumerate(window.sentences.items()):
             chars = (start if rank else 0, end)  # The title counts as part of the first sentence.
             if tokens := window.tokens(*chars):
-                found.append(_Sentence(window, index, rank, chars, tokens))
+                found.append(_Sentence(window, index, chars, tokens))
     return found
 
 
-def _keep(ranks: Sequence[int], cap: int) -> list[int]:
-    """The `cap` positions of lowest rank, in order, so that no paragraph loses all its nodes."""
-    return sorted(sorted(range(len(ranks)), key=ranks.__getitem__)[:cap])
+def _keep(example: Example, chosen: Sequence[int], homes: Sequence[_Sentence], cap: int) -> Sequence[int]:
+    """The positions of up to `cap` nodes, in order, given the sentence that each is in.
+
+    The paragraphs take turns to keep their most relevant sentences, so that none loses all its nodes.
+    """
+    if len(homes) <= cap:
+        return range(len(homes))
+    relevance = Relevance(example.question, [example.paragraphs[p] for p in chosen])
+    ranks = {p: relevance.ranks(example.paragraphs[p]) for p in chosen}
+    return sorted(sorted(range(len(homes)), key=lambda n: ranks[homes[n].window.index][homes[n].index])[:cap])
 
 
 class Featurizer:
@@ -49,26 +64,30 @@ class Featurizer:
     def __call__(self, example: Example, chosen: Sequence[int]) -> Features:
         """Read the paragraphs `chosen`, in that order. Targets are filled in if the example has labels."""
         paragraphs = [example.paragraphs[i] for i in chosen]
-        tokens = self._encode(example.question, [paragraph.layout()[0] for paragraph in paragraphs])
-        windows = [
-            Window(index, paragraph, tokens, positions)
-            for index, paragraph, positions in zip(chosen, paragraphs, tokens.paragraphs, strict=True)
-        ]
+        tokens = self._encode(example.question, paragraphs)
+        windows = _windows(example, chosen, tokens)
         visible = _sentences(windows)
         if not visible:
             raise no_words(example)
-        sentences = [visible[i] for i in _keep([s.rank for s in visible], self._graph.max_sentences)]
+        sentences = visible
+        if len(visible) > self._graph.max_sentences:
+            # A sentence with no node could not be cited, and the heads would take it for a likely one.
+            kept = set(_keep(example, chosen, visible, self._graph.max_sentences))
+            tokens = tokens.without({t for i, s in enumerate(visible) if i not in kept for t in s.tokens})
+            windows = _windows(example, chosen, tokens)
+            sentences = _sentences(windows)
 
         texts = [s.window.text[slice(*s.chars)] for s in sentences]
-        asked, *found = self._find_mentions([example.question, *texts], (p.display_title for p in paragraphs))
+        titles = (paragraph.display_title for paragraph in paragraphs)
+        asked, *found = self._find_mentions(list(map(tame, [example.question, *texts])), titles)
         mentions = [
             (Entity(text[start:end], node), positions)
             for node, (sentence, text, spans) in enumerate(zip(sentences, texts, found, strict=True))
             for start, end in spans
             if (positions := sentence.window.tokens(sentence.chars[0] + start, sentence.chars[0] + end))
         ]
-        ranks = [sentences[entity.sentence].rank for entity, _ in mentions]
-        entities = [mentions[i] for i in _keep(ranks, self._graph.max_entities)]
+        homes = [sentences[entity.sentence] for entity, _ in mentions]
+        entities = [mentions[i] for i in _keep(example, chosen, homes, self._graph.max_entities)]
         edges = build_edges(
             [entity for entity, _ in entities],
             [s.window.index for s in sentences],

@@ -4,6 +4,7 @@ from amgn.data.answers import occurrences
 from amgn.data.example import Example
 from amgn.data.features import Features
 from amgn.data.places import Place, Places
+from amgn.data.words import number_words
 
 
 class Nodes:
@@ -13,17 +14,28 @@ class Nodes:
         self.example, self.features = example, features
         self._places = {p: Places(example, p) for p in set(features.token_paragraph) - {-1}}
         ends = zip(features.entity_start, features.entity_end, strict=True)
-        self.entities = [self.span(start, end - 1) for start, end in ends]
+        self.entities = [
+            self._places[features.token_paragraph[start]].between(*self._chars(start, end - 1))
+            for start, end in ends
+        ]
         self.sentences = [
             self._places[features.token_paragraph[token]].sentence(index)
             for token, index in zip(features.sentence_start, features.sentence_index, strict=True)
         ]
 
+    def _chars(self, first: int, last: int) -> tuple[int, int]:
+        return self.features.char_start[first], self.features.char_end[last]
+
     def span(self, first: int, last: int) -> Place:
-        """From one token to another of the same paragraph."""
+        """From one token to another of the same paragraph, widened to whole words."""
+        return self._places[self.features.token_paragraph[first]].words(*self._chars(first, last))
+
+    def word_numbers(self) -> list[int]:
+        """For each token, as `number_words` gives them."""
         features = self.features
-        places = self._places[features.token_paragraph[first]]
-        return places.between(features.char_start[first], features.char_end[last])
+        texts = {p: self.example.paragraphs[p].layout()[0] for p in self._places}
+        tokens = zip(features.token_paragraph, features.char_start, features.char_end, strict=True)
+        return number_words(texts, tokens)
 
     def sentence_keys(self) -> list[tuple[int, int]]:
         return [(sentence["paragraph"], sentence["sentence"]) for sentence in self.sentences]

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from typing import Any
 
 from amgn.data.example import Example
+from amgn.data.words import whole_words
 
 Place = dict[str, Any]
 
@@ -15,6 +16,15 @@ class Places:
 
     def sentence(self, index: int) -> Place:
         return self.between(*self._spans[index])
+
+    def sentences_under(self, start: int, end: int) -> list[int]:
+        """The indices of those that a span of characters touches."""
+        first, last = (self.between(at, at)["sentence"] for at in (start, end - 1))
+        return [index for index in self._spans if first <= index <= last]
+
+    def words(self, start: int, end: int) -> Place:
+        """As `between`, widened to whole words."""
+        return self.between(*whole_words(self._text, start, end))
 
     def between(self, start: int, end: int) -> Place:
         """Of characters in the paragraph's `layout()` text."""

@@ -15,7 +15,8 @@ from amgn.data.features import DROPPED
 from amgn.data.places import Places
 from amgn.data.tokens import PairEncoder
 from amgn.data.window import Window
-from amgn.decode import best_span
+from amgn.data.words import number_words
+from amgn.decode import answer_sentences, best_span
 from amgn.nn.masked import only_where
 from amgn.prediction import Evidence, Quote
 
@@ -48,25 +49,28 @@ class Passage(Window):
 
     def __init__(self, encode: PairEncoder, question: str, example: Example, index: int) -> None:
         paragraph = example.paragraphs[index]
-        self.encoded = encode(question, [paragraph.layout()[0]])
+        self.encoded = encode(question, [paragraph])
         super().__init__(index, paragraph, self.encoded, self.encoded.paragraphs[0])
         self.places = Places(example, index)
-        self.visible = torch.tensor([end > start for start, end in self.encoded.offsets])
+        self._words = torch.tensor(
+            number_words({0: self.text}, ((0, *span) for span in self.encoded.offsets))
+        )
+        self.visible = self._words >= 0
 
     @property
     def bounds(self) -> list[int]:
         return [self.positions.start, self.positions.stop]
 
     def seen(self) -> list[int]:
-        """The sentences that start within the window."""
+        """The sentences that are in the window, whole or in part."""
         return [s for rank, (s, span) in enumerate(self.sentences.items()) if not rank or self.tokens(*span)]
 
-    def best_span(self, start: Tensor, end: Tensor, max_tokens: int) -> tuple[int, int]:
+    def best_span(self, start: Tensor, end: Tensor, max_words: int) -> tuple[int, int]:
         """Of (L,) logits, with any padding. There must be a visible token."""
-        return best_span(self.visible.long() - 1, start, end, max_tokens)
+        return best_span(self._words, start, end, max_words)
 
     def quote(self, first: int, last: int) -> Quote:
-        return Quote(**self.places.between(self.encoded.offsets[first][0], self.encoded.offsets[last][1]))
+        return Quote(**self.places.words(self.encoded.offsets[first][0], self.encoded.offsets[last][1]))
 
 
 def read_passages(
@@ -95,7 +99,6 @@ def cite(example: Example, spans: Iterable[tuple[Quote, float]]) -> list[Evidenc
     """The sentences that hold these spans, each with the probability of its likeliest."""
     best: dict[tuple[int, int], float] = {}
     for quote, probability in spans:
-        best[quote.paragraph, quote.sentence] = max(
-            probability, best.get((quote.paragraph, quote.sentence), 0)
-        )
+        for key in answer_sentences(example, quote):
+            best[key] = max(probability, best.get(key, 0))
     return [Evidence(**Places(example, p).sentence(s), probability=odds) for (p, s), odds in best.items()]

@@ -3,10 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from amgn.data.dropped import report_dropped
-from amgn.data.example import is_blank
+from amgn.data.example import Paragraph, is_blank
 from amgn.data.features import DROPPED, NO_SPAN
 from amgn.data.records import parse_labelled, parse_unlabelled
-from amgn.data.tokens import share
+from amgn.data.tokens import PairEncoder, share
+from amgn.errors import UserError
 from tests import samples
 
 
@@ -43,11 +44,66 @@ def test_an_answer_across_sentences_is_found():
     assert answer_place(*featurize([["T", ["It is St.", " Paul."]]], "St. Paul", [("T", 0)]))[2] == "St. Paul"
 
 
+FILLER = [f" The hall was painted in {1800 + n}." for n in range(60)]
+
+
+def read_text(features):
+    return samples.tokenizer().decode(features.input_ids).lower()
+
+
+@pytest.mark.parametrize("joined", [False, True], ids=["sentences", "one sentence"])
+@pytest.mark.parametrize("at", [30, 60])
+def test_a_paragraph_that_is_cut_keeps_what_the_question_asks_about(at, joined):
+    sentences = ["It is a town.", *FILLER[:at], " Its river is the Tiber.", *FILLER[at:]]
+    sentences, fact = (["".join(sentences)], 0) if joined else (sentences, at + 1)
+    example, features = featurize([["Rome", sentences]], "Tiber", [("Rome", fact)], question="Which river?")
+    assert answer_place(example, features)[2] == "Tiber" and features.dropped[0] > 0
+    assert features.sentence_index[0] == 0 and sum(features.support) == 1 and len(features.input_ids) <= 256
+
+
+def test_a_paragraph_that_is_cut_keeps_the_sentence_that_names_another():
+    context = [["Ana", ["She paints.", *FILLER, " She lives in Rome."]], ["Rome", ["It is old."]]]
+    assert featurize(context, facts=[("Ana", 61)])[1].dropped[-1] == 0
+
+
+@pytest.mark.parametrize("form", ["{0} Which river is in Rome?", "{0} Name the river of Rome. {0}"])
+def test_a_question_that_is_cut_keeps_what_asks(form):
+    question = form.format("It was a cold day and we could not agree. " * 40)
+    _, features = featurize([["Rome", ["Its river is the Tiber."]]], question=question)
+    asked = samples.tokenizer().decode(features.input_ids[slice(*features.question)]).lower()
+    assert "river" in asked and "rome" in asked and "tiber" in read_text(features)
+
+
+def test_a_selector_sees_the_same_question_beside_each_paragraph_and_its_relevant_end():
+    paragraphs = [Paragraph("Rome", ("Old.",)), Paragraph("Paris", (*FILLER, "Its river is the Seine."))]
+    encode = PairEncoder(samples.tokenizer().backend_tokenizer, 128)
+    short, long = encode.each("We could not agree. " * 30 + "Which river?", paragraphs)
+    assert (
+        short.question == long.question and short.ids[: short.question.stop] == long.ids[: long.question.stop]
+    )
+    assert "seine" in samples.tokenizer().decode(long.ids).lower()
+
+
+def test_the_sentence_cap_keeps_the_relevant_ones_and_no_token_is_without_a_node():
+    context = [["Rome", ["It is old.", *FILLER[:5], " Its river is the Tiber."]]]
+    _, features = featurize(context, question="Which river?", settings=("graph.max_sentences=3",))
+    assert features.sentence_index == [0, 1, 6] and features.dropped[2] == 4
+    in_nodes = sum(
+        end - start for start, end in zip(features.sentence_start, features.sentence_end, strict=True)
+    )
+    assert in_nodes == features.token_paragraph.count(0)
+
+
+def test_a_title_with_an_endless_entity_is_refused():
+    with pytest.raises(UserError, match="over the limit of 100 digits"):
+        featurize([[f"&#{'1' * 5000};", ["Text."]]])
+
+
 def test_a_truncated_answer_has_no_span_and_is_counted():
     context = [["Long", ["word " * 400, " Rome."]], ["Last", ["Short."]]]
     _, features = featurize(context, "Rome", [("Long", 1), ("Last", 0), ("Last", 9)])
     dropped = dict(zip(DROPPED, features.dropped, strict=True))
-    assert features.answer == [0, NO_SPAN, NO_SPAN] and len(features.input_ids) == 256
+    assert features.answer == [0, NO_SPAN, NO_SPAN] and len(features.input_ids) <= 256
     assert features.support == [0, 1]  # The last paragraph survives.
     assert dropped.pop("tokens cut") > 150
     assert {k: v for k, v in dropped.items() if v} == {

@@ -49,11 +49,11 @@ class CogQAReader(Reader, Trainable):
     def forward(self, batch: RowBatch) -> tuple[Extraction, Verdict]:
         """A paragraph that lacks the answer offers System 1's own best span, as a wrong candidate."""
         found = self.one(batch.passages)
-        paragraph = batch.passages.allowed.long().cpu() - 1
-        paragraph[:, NULL] = -1
-        logits = zip(
-            paragraph, found.answer_start.detach().cpu(), found.answer_end.detach().cpu(), strict=True
-        )
+        # A batch has no text, so each token counts as a word.
+        allowed = batch.passages.allowed.cpu()
+        words = torch.where(allowed, torch.arange(allowed.shape[1]), -1)
+        words[:, NULL] = -1
+        logits = zip(words, found.answer_start.detach().cpu(), found.answer_end.detach().cpu(), strict=True)
         guesses = batch.answers.new_tensor([best_span(*row, self.config.max_answer_tokens) for row in logits])
         answers = candidates(found, torch.where(batch.answers == NULL, guesses, batch.answers))
         nodes = [_by_question(part, batch.present) for part in (found.meaning, *answers)]

@@ -3,6 +3,7 @@
 import re
 from difflib import SequenceMatcher
 
+from amgn.data.words import WORD
 from amgn.graph.mentions import MONTHS
 from amgn.metrics import answer_score
 from amgn.readers.decomprc.plans import Plan
@@ -49,7 +50,7 @@ def compare(plan: Plan, first: str, second: str) -> str | None:
     """Any other operation's answer, if the sub-answers decide it. An intersection is a part of `first`."""
     operation = plan.operation
     if operation == "intersection":
-        words, others = (list(re.finditer(r"\w+", text)) for text in (first, second))
+        words, others = (list(WORD.finditer(text)) for text in (first, second))
         matcher = SequenceMatcher(None, [w[0].lower() for w in words], [w[0].lower() for w in others])
         at, _, size = matcher.find_longest_match()
         common = first[words[at].start() : words[at + size - 1].end()] if size else ""

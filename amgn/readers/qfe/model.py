@@ -15,7 +15,7 @@ from amgn.data.example import Example
 from amgn.data.features import Features
 from amgn.data.nodes import Nodes
 from amgn.data.selection import Selection
-from amgn.decode import assemble, read_answer
+from amgn.decode import answer_nodes, assemble, read_answer
 from amgn.explanation import Explanation, HeatMap, sentence_labels
 from amgn.nn.cascade import BiLSTM, Cascade, span_ends
 from amgn.nn.heads import EncoderHeads
@@ -101,12 +101,13 @@ class QFEReader(JointReader):
     ) -> Explanation:
         nodes, best = Nodes(example, row), trace[0]
         keys, support = nodes.sentence_keys(), inclusion(trace, len(nodes.sentences))
-        evidence = [Evidence(**nodes.sentences[s], probability=support[s]) for s in sorted(best.sentences)]
+        answer = read_answer(nodes, output, self.config.max_answer_tokens)
+        cited = sorted({*best.sentences, *answer_nodes(nodes, answer)})
+        evidence = [Evidence(**nodes.sentences[s], probability=support[s]) for s in cited]
         chain = tuple(
             Step(**nodes.sentences[s], kind="sentence", weight=float(odds[s]))
             for s, odds in zip(best.sentences, best.steps, strict=False)
         )
-        answer = read_answer(nodes, output, self.config.max_answer_tokens)
         prediction = assemble(example, answer, evidence, (paragraph for paragraph, _ in keys), row.dropped)
         choices = HeatMap(
             "Extraction",
