@@ -64,7 +64,9 @@ def _escape_what_the_terminal_cannot_show() -> None:
 @app.command(cls=Command)
 def ask(
     question: Annotated[str, typer.Argument(help="In quotes.")],
-    documents: Annotated[list[Path], typer.Argument(help="Text and Markdown files, or folders of them.")],
+    documents: Annotated[
+        list[Path], typer.Argument(help="Text, Markdown, HTML, CSV or JSON Lines files, or folders of them.")
+    ],
     model: Model = None,
     as_json: AsJson = False,
     html: Annotated[Path | None, typer.Option(help="Also write the explanation page here.")] = None,
@@ -79,9 +81,7 @@ def ask(
     parse_question(question)
     if html:
         _refuse_to_replace_page(html)
-    collection = Collection.read(documents)
-    if collection.skipped:
-        print(f"files passed over, not being .txt or .md: {collection.skipped:,}", file=sys.stderr)
+    collection = Collection.read(documents, warn=lambda line: print(printable(line), file=sys.stderr))
     prediction = _explain(collection.example(question), model, precision, html).prediction
     if any(prediction.dropped):
         print(report_dropped([prediction.dropped]), file=sys.stderr)

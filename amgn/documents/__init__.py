@@ -1,4 +1,4 @@
-"""Users' own text and Markdown files, as paragraphs to answer from."""
+"""Users' own documents, as paragraphs to answer from."""
 
 from amgn.documents.collection import Collection
 

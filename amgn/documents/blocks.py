@@ -1,92 +1,101 @@
-"""Text or Markdown -> blocks of plain text, each with its headings and its line."""
+"""Blocks of plain text under their headings: what every format is read into."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 
-from markdown_it import MarkdownIt
-from markdown_it.token import Token
-from markupsafe import Markup
+from amgn.data.example import is_blank
+from amgn.errors import UserError
 
-_FRONT_MATTER = re.compile(r"\A---[ \t]*\n(?=[\w-]+:)(.*?)\n(?:---|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
-_TITLE = re.compile(r"^title:(.*)$", re.MULTILINE)
-_NEVER_WRAPPED = 200  # No editor wraps this wide, so such a file has one paragraph a line.
+MAX_DEPTH = 500  # Of elements in HTML and Markdown, and of arrays and objects in JSON.
+NAME_CHARS = 100  # A heading or a column's name is repeated for all that is under it, so it is kept short.
+
+_MOST_HEADINGS = 12
+# A long list or table is handed on in blocks of this many, so that it is never held twice.
+_MOST_PARTS = 1_000
 
 
 @dataclass(frozen=True)
 class Block:
     parts: tuple[str, ...]  # A paragraph, or a list's items, or a table's rows. No sentence spans two.
-    line: int
+    lines: tuple[int, ...]  # Where each part starts.
     headings: tuple[str, ...] = ()  # Outermost first.
 
 
-def text_blocks(text: str) -> Iterator[Block]:
-    for filled, run in groupby(enumerate(text.split("\n"), 1), key=lambda item: bool(item[1].strip())):
-        if filled:
-            lines = list(run)
-            if any(len(line) > _NEVER_WRAPPED for _, line in lines):
-                yield from (Block((line,), number) for number, line in lines)
-            else:
-                yield Block((" ".join(line for _, line in lines),), lines[0][0])
+def too_deep(line: int) -> UserError:
+    return UserError(f"line {line} is nested past the limit of {MAX_DEPTH} levels")
 
 
-def _plain(inline: Token) -> str:
-    """The words that a reader would see: no marks, link targets or tags."""
-    return "".join(
-        _plain(token) if token.children else " " if token.type.endswith("break") else token.content
-        for token in inline.children or ()
-        if token.type != "html_inline"
-    )
+def single_spaced(text: str) -> str:
+    return " ".join(text.split())
 
 
-def _rows(tokens: list[Token]) -> list[str]:
-    """A table's rows, with each cell under its column's name."""
-    rows: list[list[str]] = []
-    for token in tokens:
-        if token.type == "tr_open":
-            rows.append([])
-        elif token.type == "inline":
-            rows[-1].append(_plain(token))
-    return [
-        "; ".join(
-            f"{name}: {cell}" if name else cell for name, cell in zip(rows[0], row, strict=True) if cell
-        )
-        for row in rows[1:]
-    ]
+def shorten(name: str) -> str:
+    """At most `NAME_CHARS` characters, and whole words if there is a space to cut at."""
+    return name if len(name) <= NAME_CHARS else name[: NAME_CHARS + 1].rsplit(" ", 1)[0][:NAME_CHARS]
 
 
-def _parts(tokens: list[Token]) -> Iterator[str]:
-    if tokens[0].type == "table_open":
-        yield from _rows(tokens)
-        return
-    for token in tokens:
-        if token.type == "inline":
-            yield _plain(token)
-        elif token.type == "html_block":
-            yield Markup(token.content).striptags()
-        else:
-            yield from token.content.split("\n")
+@dataclass
+class _Heading:
+    scope: int
+    level: int
+    text: str
+    line: int
+    said: bool = False  # Whether a block has it as a heading.
 
 
-def _top_level(tokens: list[Token]) -> Iterator[list[Token]]:
-    start = 0
-    for end, token in enumerate(tokens, 1):
-        if token.level == 0 and token.nesting < 1:
-            yield tokens[start:end]
-            start = end
+class Outline:
+    """Gathers a document's parts into blocks, each under every heading above it.
 
+    A heading that has nothing under it, or is too long for a title, is also a block of its own.
+    """
 
-def markdown_blocks(text: str) -> Iterator[Block]:
-    headings: dict[str, str] = {}
-    if front := _FRONT_MATTER.match(text):
-        if title := _TITLE.search(front[1]):
-            headings["h0"] = title[1].strip(" \t\"'")
-        text = "\n" * front[0].count("\n") + text[front.end() :]
-    for tokens in _top_level(MarkdownIt().enable(["table", "strikethrough"]).parse(text)):
-        first, parts = tokens[0], tuple(part for part in _parts(tokens) if part.strip())
-        if first.type == "heading_open":
-            headings = {tag: name for tag, name in headings.items() if tag < first.tag}
-            headings[first.tag] = " ".join(parts)
-        elif parts and first.map:
-            yield Block(parts, first.map[0] + 1, tuple(filter(None, headings.values())))
+    def __init__(self) -> None:
+        self._headings: list[_Heading] = []
+        self._parts: list[str] = []
+        self._lines: list[int] = []
+        self._blocks: list[Block] = []
+
+    def add(self, text: str, line: int) -> None:
+        """One more part of the current block."""
+        if not is_blank(text):
+            self._parts.append(single_spaced(text))
+            self._lines.append(line)
+            if len(self._parts) == _MOST_PARTS:
+                self.end_block()
+
+    def end_block(self) -> None:
+        if self._parts:
+            headings = tuple(shorten(heading.text) for heading in self._headings)
+            self._blocks.append(Block(tuple(self._parts), tuple(self._lines), headings))
+            self._parts, self._lines = [], []
+            for heading in self._headings:
+                heading.said = True
+
+    def heading(self, text: str, line: int, level: int, scope: int = 0) -> None:
+        """Start a section. One in a quote or a list's item has that element's depth as its `scope`."""
+        self.end_block()
+        self.end_sections(scope, level)
+        text, crowded = single_spaced(text), len(self._headings) == _MOST_HEADINGS
+        if own_block := crowded or len(text) > NAME_CHARS:
+            self.add(text, line)
+            self.end_block()
+        if not crowded and not is_blank(text):
+            self._headings.append(_Heading(scope, level, text, line, said=own_block))
+
+    def end_sections(self, scope: int = 0, level: int = 0) -> None:
+        """End those of this scope from this level on, and those of deeper scopes."""
+        while self._headings and (self._headings[-1].scope, self._headings[-1].level) >= (scope, level):
+            self.end_block()
+            if not (heading := self._headings.pop()).said:
+                self.add(heading.text, heading.line)
+                self.end_block()
+
+    def take(self) -> Iterator[Block]:
+        """The blocks that have ended since the last call."""
+        blocks, self._blocks = self._blocks, []
+        return iter(blocks)
+
+    def finish(self) -> Iterator[Block]:
+        self.end_block()
+        self.end_sections()
+        return self.take()

@@ -1,0 +1,114 @@
+"""Which files are read, and which passages a question gets."""
+
+import os
+
+import pytest
+
+from amgn import Collection
+from amgn.errors import UserError
+
+
+def titles(source, question):
+    return [paragraph.title for paragraph in Collection.read(source).example(question).paragraphs]
+
+
+def test_folders_give_their_documents_once_and_name_the_rest(folder):
+    names = ("b.MD", "sub/a.txt", ".git/c.txt", "._b.md", ".secret.md", "photo.png")
+    page = '<meta name="generator" content="amgn"><p>An earlier answer'
+    root = folder({name: f"In {name}." for name in names} | {"bad.txt": b"\0\1\2", "why.html": page})
+    (root / "sub/loop").symlink_to(root)
+    os.mkfifo(root / "pipe.txt")
+    with pytest.warns(UserWarning) as warned:
+        collection = Collection.read([root, root / "b.MD"])
+    assert [p.text for p in collection.passages] == ["In b.MD.", "In sub/a.txt."]
+    assert {os.path.relpath(name, root): cause for name, cause in collection.left_out.items()} == {
+        ".secret.md": "hidden",
+        "photo.png": ".png is not read in folders",
+        "sub/loop": "a link to a folder",
+        "pipe.txt": "not a regular file",
+        "bad.txt": "not a text file",
+        "why.html": "it is a page that amgn wrote",
+    }
+    assert len(warned) == 1 and all(name in str(warned[0].message) for name in collection.left_out)
+
+
+def test_a_folder_with_nothing_to_read_names_its_files(folder):
+    with pytest.raises(UserError, match=r"hold no text; left out: .*a\.pdf"):
+        Collection.read(folder({"a.pdf": "x"}))
+
+
+@pytest.mark.parametrize(
+    "documents", [["Some text. " * 999], "A short text.", "", [("Title", ["Text."])], None, b"a"]
+)
+def test_text_in_place_of_a_path_is_told_what_to_pass(documents):
+    with pytest.raises(ValueError, match=r"paths of files and folders.*pipeline\(question") as caught:
+        Collection.read(documents)
+    assert len(str(caught.value)) < 300
+
+
+def test_the_names_that_tell_files_apart_are_in_titles(folder):
+    root = folder(
+        {f"shops/{town}/hours.txt": f"It shuts at {n}." for n, town in enumerate(["bath", "new_york"])}
+    )
+    assert titles(root, "When?") == ["hours (bath)", "hours (new york)"]
+    folder({"logs/2024-03-01.md": "# Visit\nRain.", "logs/rivers.md": "# Rivers\nWide."})
+    assert titles(root / "logs", "When?") == ["Visit (2024-03-01)", "Rivers"]
+    assert titles(root / "logs/2024-03-01.md", "When?") == ["Visit"]
+
+
+def test_search_keeps_fifty_and_follows_a_title_that_shares_no_word_with_the_question(folder):
+    filler = "".join(f"# Note {n}\n\nA museum has {n} rooms.\n\n" for n in range(200))
+    root = folder({"a.md": f"{filler}# Louvre\n\nA museum in Paris.\n\n# Paris (city)\n\nOn the Seine.\n\n?"})
+    collection = Collection.read(root)
+    found = [collection.passages[i].title for i in collection.search("Which river is by the Louvre museum?")]
+    assert (len(found), found[0], found[-1]) == (51, "Louvre", "Paris (city)")
+    assert len(collection.search("Is it the?")) == len(collection.search("zzz")) == 50
+
+
+def test_search_reads_folders_and_every_heading(folder):
+    text = "# Site\n" + "".join(f"## Hall {n}\n### Hours\nIt shuts at ten.\n" for n in range(60))
+    collection = Collection.read(folder({"bath/a.md": text, "york/a.md": text}))
+    best = collection.passages[collection.search("When does hall 7 in YORK shut?")[0]]
+    assert best.title == "york: Site: Hall 7: Hours"
+
+
+def test_a_copy_is_a_candidate_only_if_its_file_is_named(folder):
+    root = folder({f"{town}/hours.txt": "It shuts at 5." for town in ("bath", "hull", "york")})
+    assert titles(root, "When does it shut?") == ["hours (bath)"]
+    assert titles(root, "When does York shut?") == ["hours (york)"]
+
+
+GUIDE = "# Guide\n" + "".join(
+    f"## {name}\n### Battery\nIt lasts {hours} hours.\n"
+    for name, hours in [("Osprey", 9), ("Merlin", 6), ("Kite", 4)]
+)
+STAFF = "name,boss,city\nAna,Tom,Lyon\nTom,Bo,Graz\nEva,Bo,Lyon\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "question", "lines"),
+    [
+        ("a.md", GUIDE, "How long does the Merlin's battery last?", [7]),
+        ("a.md", GUIDE, "Does the Merlin or the Kite last longer?", [7, 10]),
+        ("a.md", GUIDE, "Which lasts longer than the Merlin?", [4, 7, 10]),
+        ("a.md", GUIDE, "Which battery lasts longest?", [4, 7, 10]),
+        ("a.md", f"{GUIDE}# Ana\nShe owns an Osprey.", "How long does Ana's battery last?", [4, 7, 10, 12]),
+        (
+            "a.md",
+            f"{GUIDE}## Kite\nIt replaced the Osprey.",
+            "What battery had what the Kite replaced?",
+            [4, 10, 12],
+        ),
+        ("a.csv", STAFF, "Where is Eva?", [4]),
+        ("a.csv", STAFF, "Where is the boss of Ana?", [2, 3]),
+        (
+            "a.txt",
+            "The Kite has a battery.\n\nIt runs for four hours.",
+            "How long does the Kite last?",
+            [1, 3],
+        ),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_passage_of_the_same_form_about_something_else_is_set_aside(folder, name, text, question, lines):
+    assert [p.line for p in Collection.read(folder({name: text})).example(question).paragraphs] == lines
