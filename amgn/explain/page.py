@@ -1,10 +1,15 @@
-"""An explanation as one HTML page, with no script and nothing to fetch."""
+"""An explanation as one HTML page, with no script and nothing to fetch.
 
-from collections.abc import Iterable
+People share it, so it holds no paragraph or sentence that the reader did not read.
+"""
+
+import os
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from amgn.data.example import Paragraph
 from amgn.data.features import DROPPED
 from amgn.explanation import Explanation, sentence_labels
 from amgn.prediction import Quote
@@ -21,12 +26,12 @@ class Piece(NamedTuple):
 
 
 class Run(NamedTuple):
-    """A sentence or, with no label, a title or text that the reader did not reach."""
+    """A sentence that was read."""
 
     pieces: list[Piece]
-    label: str | None = None
-    probability: float | None = None
-    cited: bool = False
+    label: str
+    probability: float | None
+    cited: bool
 
 
 def is_page(path: Path) -> bool:
@@ -34,7 +39,16 @@ def is_page(path: Path) -> bool:
         return _SIGNATURE in file.read(512)
 
 
-def _paragraph(explanation: Explanation, index: int) -> dict[str, Any]:
+def _places(paragraphs: Sequence[Paragraph]) -> list[str]:
+    """Each one's file and line, if it has them. Absolute paths lose the folders that they share."""
+    files = {p.file: p.file for p in paragraphs if p.file}
+    if absolute := list(filter(os.path.isabs, files)):
+        shared = os.path.commonpath(list(map(os.path.dirname, absolute)))
+        files |= {file: os.path.relpath(file, shared) for file in absolute}
+    return [f"{files[p.file]}:{p.line}" if p.file else "" for p in paragraphs]
+
+
+def _paragraph(explanation: Explanation, index: int, place: str) -> dict[str, Any]:
     paragraph, prediction = explanation.example.paragraphs[index], explanation.prediction
     text, spans = paragraph.layout()
 
@@ -51,20 +65,18 @@ def _paragraph(explanation: Explanation, index: int) -> dict[str, Any]:
 
     labels, support = sentence_labels(explanation.sentences), explanation.sentences
     cited = {(e.paragraph, e.sentence) for e in prediction.evidence}
-    return {
-        "paragraph": paragraph,
-        "title": pieces(0, len(paragraph.display_title)),
-        "sentences": [
-            Run(pieces(*span), labels.get((index, s)), support.get((index, s)), (index, s) in cited)
-            for s, span in spans.items()
-        ],
-    }
+    sentences: list[Run | None] = []  # None stands for those in a row that were not read.
+    for read, keys in groupby(((index, s) for s in spans), key=labels.__contains__):
+        runs = (Run(pieces(*spans[key[1]]), labels[key], support[key], key in cited) for key in keys)
+        sentences += runs if read else [None]
+    return {"place": place, "title": pieces(0, len(paragraph.display_title)), "sentences": sentences}
 
 
 def render(explanation: Explanation) -> str:
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     example, prediction = explanation.example, explanation.prediction
+    places = _places([example.paragraphs[index] for index in prediction.paragraph_indices])
     environment = Environment(
         loader=PackageLoader("amgn.explain", "."),
         autoescape=True,
@@ -77,8 +89,9 @@ def render(explanation: Explanation) -> str:
         prediction=prediction,
         labels=sentence_labels(explanation.sentences),
         chain_note=explanation.chain_note,
-        read=[_paragraph(explanation, index) for index in prediction.paragraph_indices],
-        others=[example.paragraphs[i] for i in example.readable() if i not in prediction.paragraph_indices],
+        read=[
+            _paragraph(explanation, *read) for read in zip(prediction.paragraph_indices, places, strict=True)
+        ],
         dropped=[
             f"{count:,} {name}" for name, count in zip(DROPPED, prediction.dropped, strict=True) if count
         ],

@@ -91,3 +91,27 @@ def test_a_model_with_no_graph_has_a_page_and_no_chain(train, amgn_command, tmp_
     options = ["--model", tmp_path / "model", "--html", tmp_path / "a.html"]
     assert "Chain" not in amgn_command("ask", "Where?", samples.NOTES, *options).stdout
     assert not Page((tmp_path / "a.html").read_text()).texts("table")
+
+
+def test_the_page_holds_only_what_was_read(amgn_command, model, tmp_path):
+    notes = shutil.copytree(samples.NOTES, tmp_path / "notes")
+    (notes / "private.txt").write_text("".join(f"Secret{n}x is here.\n\n" for n in range(30)))
+    (notes / "scan.pdf").touch()
+    options = ["--model", model, "--html", tmp_path / "a.html"]
+    assert "scan.pdf" in amgn_command("ask", "Where does the Seine end?", notes, *options).stderr
+    page = (tmp_path / "a.html").read_text()
+    read = Pipeline.from_pretrained(model).ask("Where does the Seine end?", Collection.read(notes, print))
+    assert sum(f"Secret{n}x" in page for n in range(30)) == read.paragraphs.count("private")
+    assert len(Page(page).texts("section")) == len(read.paragraphs) and str(tmp_path) not in page
+
+
+def test_the_page_leaves_out_the_sentences_that_were_cut(pipeline):
+    sentences = [*(f"Room{n}x is shut." for n in range(90)), "The river is the Tiber."]
+    (shown,) = pipeline.explain(
+        [parse_unlabelled("id", {"question": "WHICH RIVER?", "context": [["Rome", sentences]]})]
+    )
+    page = Page(render(shown))
+    held = page.texts("bdi", "fact") + page.texts("bdi", "plain")
+    assert sorted(held) == sorted(sentences[s] for _, s in shown.sentences) and sentences[-1] in held
+    assert "Room80x" not in render(shown) and page.texts("span", "unread") == ["[…]"]
+    assert page.texts("h1") == ["WHICH RIVER?"]
