@@ -9,11 +9,13 @@ from typing import Self
 import torch
 
 from amgn import checkpoint
+from amgn.data.casing import recase
 from amgn.data.example import Example
 from amgn.data.records import parse_unlabelled
 from amgn.data.selection import Selection
 from amgn.data.tokens import PairEncoder
 from amgn.documents import Collection
+from amgn.documents.files import Source
 from amgn.errors import UserError
 from amgn.explanation import Explanation
 from amgn.locate import locate
@@ -27,7 +29,7 @@ from amgn.readers.base import Answerer, Reader
 from amgn.selectors import SELECTORS, Selector
 
 Paragraphs = Sequence[tuple[str, Sequence[str]]]
-Documents = Collection | str | Path | Iterable[str | Path]
+Documents = Collection | Source | Iterable[Source]
 
 _SORTING_WINDOW = 8  # Batches that are sorted by length together.
 _WINDOW_PARAGRAPHS = 1_000  # The selector holds a reading of each, so a window ends early at this many.
@@ -85,7 +87,7 @@ class Pipeline:
         return list(self.predict((parse_unlabelled(str(i), r) for i, r in enumerate(records)), batch_size))
 
     def ask(self, question: str, documents: Documents) -> Prediction:
-        """Answer from text and Markdown files, folders of them, or a `Collection`."""
+        """Answer from files, folders of them, or a `Collection`."""
         return self.ask_batch([question], documents)[0]
 
     def ask_batch(
@@ -112,15 +114,21 @@ class Pipeline:
         self, examples: Sequence[Example], selections: Sequence[Selection] | None = None, batch_size: int = 8
     ) -> list[Explanation]:
         """Predictions with all that a page shows. `selections` stand in for the selector's."""
-        examples = [replace(example, labels=None) for example in examples]
+        asked = [recase(replace(example, labels=None)) for example in examples]
         try:
-            return self.answer(examples, selections or self.select(examples), batch_size)
+            found = self.answer(
+                asked, selections or self.selector.select(self.encode_pair, asked), batch_size
+            )
         except FloatingPointError as error:
             cause = "use another precision" if "fp16" in self.precisions else "its weights are damaged"
             raise UserError(f"{error}; {cause}") from None
+        return [
+            replace(explanation, example=replace(explanation.example, question=example.question))
+            for explanation, example in zip(found, examples, strict=True)
+        ]
 
     def select(self, examples: Sequence[Example]) -> list[Selection]:
-        return self.selector.select(self.encode_pair, examples)
+        return self.selector.select(self.encode_pair, list(map(recase, examples)))
 
 
 def windows(examples: Iterable[Example], batch_size: int) -> Iterator[list[Example]]:

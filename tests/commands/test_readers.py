@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from amgn import Pipeline
 from amgn.data.records import parse_unlabelled
 from amgn.data.selection import Selection
+from amgn.data.words import whole_words
 from amgn.errors import UserError
 from amgn.explain.page import render
 from amgn.readers import READERS
@@ -94,6 +96,20 @@ def test_any_text_gives_real_quotes_and_a_page(pipeline, context, question):
     spans = (step for step in prediction.chain if step.text not in ("yes", "no"))
     for quote in filter(None, (prediction.source, *prediction.evidence, *spans)):
         assert shown.example.paragraphs[quote.paragraph].layout()[0].startswith(quote.text, quote.start)
+
+
+def test_an_answer_is_whole_and_cited_in_any_case(pipeline):
+    for example in samples.examples(samples.DEV):
+        cases = [replace(example, question=typed(example.question)) for typed in (str, str.upper, str.lower)]
+        first, *others = pipeline.predict(cases, batch_size=1)
+        assert {(p.answer, p.supporting_facts) for p in others} == {(first.answer, first.supporting_facts)}
+        if source := first.source:
+            text, span = (
+                example.paragraphs[source.paragraph].layout()[0],
+                (source.start, source.start + len(source.text)),
+            )
+            assert whole_words(text, *span) == span
+            assert (source.paragraph, source.sentence) in {(e.paragraph, e.sentence) for e in first.evidence}
 
 
 def test_damaged_weights_are_named(model, tmp_path):

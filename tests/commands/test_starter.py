@@ -1,11 +1,14 @@
 """The packaged model. Its encoders come from the hub."""
 
 import json
+import warnings
 
 import pytest
 from transformers import AutoConfig
 
 from amgn import Pipeline, checkpoint
+from amgn.data.files import read
+from amgn.data.records import parse_labelled
 from amgn.locate import STARTER
 from amgn.model_config import ModelConfig
 from amgn_train.recipe import load_recipe
@@ -36,7 +39,7 @@ def test_it_is_the_default_and_answers_the_readmes_question(amgn_command):
     question = "At which port does the river of Paris reach the sea?"
     found = json.loads(amgn_command("ask", question, samples.NOTES, "--json").stdout)
     assert found["answer"] == "Le Havre" and found["confidence"] > 0.9
-    assert [evidence["title"] for evidence in found["evidence"]] == ["Paris", "Seine (Rivers)"]
+    assert [evidence["title"] for evidence in found["evidence"]] == ["Paris (cities)", "Seine (Rivers)"]
     # The selector is sure of another pair here, and the third paragraph has the answer.
     prediction = Pipeline.from_pretrained().ask("Where does the Vltava end?", samples.NOTES)
     assert prediction.answer == "Mělník" and "Vltava (Rivers)" in {e.title for e in prediction.evidence}
@@ -54,3 +57,36 @@ def test_format_2_gives_the_figures_that_it_gave_when_saved():
     assert [max(found.values()) for found in pairs] == pytest.approx(
         [1.0, 1.0, 0.5303, 1.0, 0.6644], abs=1e-3
     )
+
+
+@pytest.fixture(scope="module")
+def starter(_encoders):
+    return Pipeline.from_pretrained()
+
+
+@pytest.mark.parametrize(
+    ("paths", "question", "answer"),
+    [
+        ("nested_headings.md", "How long is the Falcon warranty?", "five years"),
+        ("heading_fact.md", "Which version added dark mode?", "Version 2.0"),
+        ("sites", "When does the Leeds office close?", "5 pm"),
+        ("deep_list.md", "Where does the Vltava end?", "Melnik"),
+        ("inline_html.md", "Where does the Vltava end?", "Melnik"),
+        ("table_br.md", "Which towns does Larkfield serve?", "Leeds York"),
+        ("corpus.jsonl prices.csv", "Where is the firm that runs Larkfield based?", "Malmö"),
+        ("ansi_folder", "Who runs the café?", "Norwick"),
+        ("mixed_folder", "How long is the pump warranty?", "five years"),
+    ],
+)
+def test_it_answers_from_documents_that_are_easy_to_misread(real_data, starter, paths, question, answer):
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        prediction = starter.ask(question, [real_data / "faults/documents" / path for path in paths.split()])
+    assert prediction.answer == answer
+    assert any("b.rst" in str(warning.message) for warning in warned) == (paths == "mixed_folder")
+
+
+@pytest.mark.parametrize("name", ["long_answers", "answer_past_window", "many_sentences", "upper_case"])
+def test_its_answers_are_whole_and_cited(real_data, starter, name):
+    examples = list(read(real_data / f"faults/questions/{name}.json", parse_labelled))
+    found = [(p.answer, set(p.supporting_facts)) for p in starter.predict(examples)]
+    assert found == [(example.labels.answer, set(example.labels.facts)) for example in examples]
