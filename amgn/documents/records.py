@@ -17,10 +17,12 @@ _TITLE = "title"
 # Fields that hold running text, which needs no name before it.
 _PROSE = frozenset({"text", "content", "contents", "body", "passage", "paragraph_text", "sentences"})
 
-_SAMPLE_LINES = 50
+_SAMPLE_LINES, _SAMPLE_CHARS = 50, 100_000
 _EXCEL_SEPARATOR = re.compile(r"\A\"?sep=.\"?$", re.MULTILINE)
 _BETWEEN_RECORDS = re.compile(r"[\s,\[\]\ufeff]*")
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+
+csv.field_size_limit(2**31 - 1)  # It has no setting for one reader. A file's size is limited instead.
 
 
 def _rows(text: str, delimiter: str) -> Iterator[tuple[list[str], int]]:
@@ -40,7 +42,7 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[list[str], int]]:
 
 def _layout(text: str, delimiters: str) -> tuple[str, int]:
     """The delimiter that splits most of the first lines alike, and into how many cells."""
-    lines = [line[: csv.field_size_limit()] for line in islice(StringIO(text), _SAMPLE_LINES)]
+    lines = [line[:_SAMPLE_CHARS] for line in islice(StringIO(text), _SAMPLE_LINES)]
     best = 0, 1, delimiters[0]
     for delimiter in delimiters:
         widths = Counter(

@@ -171,6 +171,11 @@ def test_windows_text_opens(said, text, encoding):
     assert said(text.encode(encoding), "a.txt") == [text]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_a_control_character_does_not_make_text_binary(said, encoding):
+    assert said("The café\fis\vopen.\n\n\x1a".encode(encoding), "a.txt") == ["The café is open."]
+
+
 def test_the_encoding_is_told_from_the_whole_file(said):
     assert said("Plain.\n\n" * 30_000 + "Malmö", "a.txt") == ["Plain.", "Malmö"]
 
@@ -182,6 +187,10 @@ def test_csv_gives_a_passage_for_each_row(load, delimiter):
         ("prices", 2, 'item: Pump; price: 40.50; note: Heavy and "red"'),
         ("prices", 5, "item: Valve; price: 12; extra"),
     ]
+
+
+def test_a_csv_cell_may_be_long(said):
+    assert said("id,text\n1," + "Some words. " * 12_000 + "The end.", "a.csv")[-1] == "The end."
 
 
 def test_csv_as_spreadsheets_save_it(load):
