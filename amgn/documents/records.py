@@ -119,7 +119,11 @@ def _add_record(outline: Outline, record: Any, line: int) -> None:
 def json_blocks(text: str) -> Iterator[Block]:
     """From JSON Lines, or from an array of records."""
     decoder = json.JSONDecoder(
-        object_pairs_hook=_Object, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
+        object_pairs_hook=_Object,
+        parse_int=str,
+        parse_float=str,
+        parse_constant=lambda name: None if name == "NaN" else name,  # pandas' missing value.
+        strict=False,
     )
     outline, line, start, end = Outline(), 1, 0, 0
     while (between := _BETWEEN_RECORDS.match(text, end)) and between.end() < len(text):

@@ -9,6 +9,8 @@ import numpy as np
 import pandas
 import pyarrow
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from amgn import metrics
 from amgn.data.files import read
@@ -108,6 +110,20 @@ def test_each_layout_saved_in_each_way(path, layout, saver):
     assert (example.id, example.question, example.labels.answer) == ("q", ASKED, "Lake Vesk")
     assert {p.title: p.sentences for p in example.paragraphs} == TEXTS
     assert example.gold() == ([] if layout == "LongBench" else [0, 1])
+
+
+@settings(max_examples=50)
+@given(
+    layout=st.sampled_from(list(LAYOUTS)),
+    saver=st.sampled_from(list(SAVERS)),
+    words=st.lists(st.text("aB3é東\"'\\,;|[]{}<>&.!? \t\n", max_size=12), max_size=12),
+)
+def test_every_word_of_a_paragraph_is_read_and_no_other_is(path, layout, saver, words):
+    text = " ".join(["Korr", *words, "ends."])
+    record = json.loads(json.dumps(LAYOUTS[layout]).replace("Korr is a hill.", json.dumps(text)[1:-1]))
+    SAVERS[saver]([record], path)
+    (example,) = read(path, parse_labelled)
+    assert " ".join(example.paragraphs[-1].sentences).split() == text.split()
 
 
 @pytest.mark.parametrize("saver", SAVERS)

@@ -202,11 +202,11 @@ def test_csv_as_spreadsheets_save_it(load):
 
 @pytest.mark.parametrize("form", ["{}\n{}\n", "[{},\n{}]"])
 def test_json_gives_a_passage_for_each_record(load, form):
-    first = '{"title": "Norwick", "text": "It is in Malm\\u00f6.", "id": 1e999, "none": null}'
-    second = '{"name": "Ana", "pay": 40.50, "tags": ["a", true], "home": {"city": "Lyon"}}'
+    first = '{"title": "Norwick", "text": "It is in Malm\\u00f6.", "id": 1e999, "a": null, "b": NaN}'
+    second = '{"name": "Ana", "pay": 40.50, "tags": ["a", true, Infinity], "home": {"city": "Lyon"}}'
     assert load(form.format(first, second), "staff.json") == [
         ("Norwick", 1, "It is in Malmö.", "id: 1e999"),
-        ("staff", 2, "name: Ana; pay: 40.50; tags: a, true; home: (city: Lyon)"),
+        ("staff", 2, "name: Ana; pay: 40.50; tags: a, true, Infinity; home: (city: Lyon)"),
     ]
 
 
