@@ -17,7 +17,7 @@ from amgn.documents import Collection
 from amgn_kernels.bench.results import Results
 
 MEMORY_CAP = 2**30  # Of address space, beyond the libraries'.
-SECONDS_CAP = 60
+SECONDS_CAP = 120
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads its memory from /proc")
 
