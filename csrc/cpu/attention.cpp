@@ -16,7 +16,7 @@ class Worker {
         used_(value_rows_),
         values_(value_rows_ * format_.stride),
         grad_values_(backward ? value_rows_ * format_.stride : 0),
-        heard_((backward ? count_ : 1) * format_.stride) {}
+        aggregated_((backward ? count_ : 1) * format_.stride) {}
 
   void open(int64_t graph) {
     graph_.open(graph);
@@ -30,8 +30,8 @@ class Worker {
     for (int i = 0, slot = 0; i < count_; ++i) {
       const int64_t offset = a_.out.offset(b, h, 0, i);
       if (slot < graph_.active && graph_.receivers[slot] == i) {
-        links_.aggregate(slot++, values_, format_.stride, format_.width, heard_);
-        format_.store(a_.out.data, offset, heard_);
+        links_.aggregate(slot++, values_, format_.stride, format_.width, aggregated_);
+        format_.store(a_.out.data, offset, aggregated_);
       } else {
         format_.zero(a_.out.data, offset);
       }
@@ -42,13 +42,15 @@ class Worker {
     attend(b, h);
     const int64_t stride = format_.stride, at = scores_at(b, h);
     for (int slot = 0; slot < graph_.active; ++slot)
-      format_.load(heard_ + slot * stride, a_.out.data, a_.out.offset(b, h, 0, graph_.receivers[slot]));
+      format_.load(aggregated_ + slot * stride, a_.out.data, a_.out.offset(b, h, 0, graph_.receivers[slot]));
     for (int row = 0; row < value_rows_; ++row)
       if (used_[row]) clear(grad_values_ + row * stride, format_.width);
     const ScoreGrads grads{a_.grad_receiver_score + at, a_.grad_sender_score + at, count_};
     clear(grads.receiver, a_.problem.relations * count_);
     clear(grads.sender, a_.problem.relations * count_);
-    links_.backward(heard_, values_, stride, format_.width, grad_values_, grads);
+    for (int slot = 0; slot < graph_.active; ++slot)
+      links_.aggregate_backward(slot, aggregated_ + slot * stride, values_, stride, format_.width, grad_values_);
+    links_.softmax_backward(grads);
     each_value(a_.grad_values, b, h, [&](int row, int64_t offset) {
       if (used_[row])
         format_.store(a_.grad_values.data, offset, grad_values_ + row * stride);
@@ -80,7 +82,7 @@ class Worker {
   Graph graph_;
   Links links_;
   Buffer<bool> used_;
-  Buffer<float> values_, grad_values_, heard_;
+  Buffer<float> values_, grad_values_, aggregated_;
 };
 
 int run(const Attention& a, int threads, bool backward) {

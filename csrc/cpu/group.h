@@ -47,23 +47,33 @@ class GroupAttention {
     for (int slot = first; slot < graph.active; ++slot, out += format_.stride) aggregate_slot(slot, nodes, out);
   }
 
-  Links::Split fewest_rows(int* senders) { return is_dense_ ? Links::Split{0, 0} : links_.fewest_rows(senders); }
+  Links::Split fewest_rows(int* senders, float sender_cost) {
+    return is_dense_ ? Links::Split{0, 0} : links_.fewest_rows(senders, sender_cost);
+  }
 
   // For a slot of that split: its weighted sum of `values`, which has a row for each node.
   void aggregate_slot(int slot, const float* values, float* out) const {
     links_.aggregate(slot, values, format_.stride, format_.width, out);
   }
 
-  // Follows `aggregate`. Adds to the live rows of `grad_nodes`, and writes (2 R) rows of `grad_score_weight`.
-  void backward(const float* grad_aggregated, const float* nodes, DenseAttention& dense, float* grad_nodes,
-                float* grad_score_weight) {
+  void aggregate_slot_backward(int slot, const float* grad_out, const float* values, float* grad_values) {
+    links_.aggregate_backward(slot, grad_out, values, format_.stride, format_.width, grad_values);
+  }
+
+  // Follows `aggregate` from `first`, and `aggregate_slot_backward` for the slots before it.
+  // Adds to the live rows of `grad_nodes`, and writes (2 R) rows of `grad_score_weight`.
+  void backward(int first, const float* grad_aggregated, const float* nodes, DenseAttention& dense,
+                float* grad_nodes, float* grad_score_weight) {
     const int64_t stride = format_.stride;
     clear(score_grads_, halves_ * pitch_);
     const ScoreGrads grads{score_grads_, score_grads_ + pitch_, 2 * pitch_};
-    if (is_dense_)
+    if (is_dense_) {
       dense.backward(graph, scores(), grad_aggregated, live, grad_nodes, grads, parts_);
-    else
-      links_.backward(grad_aggregated, nodes, stride, format_.width, grad_nodes, grads);
+    } else {
+      for (int slot = first; slot < graph.active; ++slot, grad_aggregated += stride)
+        aggregate_slot_backward(slot, grad_aggregated, nodes, grad_nodes);
+      links_.softmax_backward(grads);
+    }
 
     clear(grad_score_weight, halves_ * stride);
     for (int n = 0; n < count_; ++n)

@@ -24,7 +24,7 @@ class WeightGradients {
     clear(score_, halves_ * format_.stride);
   }
 
-  // Before a round, each graph states its receivers. Their rows are then laid end to end in `pool`.
+  // Before a round, each graph states how many rows it projects. These are then laid end to end in `pool`.
   void set_rows(int graph, int rows) { starts_[graph % round_ + 1] = rows; }
   void lay_out(int graphs, float*& pool) {
     std::partial_sum(starts_.begin(), starts_.begin() + graphs + 1, starts_.begin());
@@ -69,49 +69,80 @@ class WeightGradients {
 class Worker : HopWorker {
  public:
   Worker(const Hop& hop, int threads)
-      : HopWorker(hop, threads), grads_(hop.problem()), grad_aggregated_(count_ * format_.stride) {}
+      : HopWorker(hop, threads),
+        grads_(hop.problem()),
+        grad_aggregated_(count_ * format_.stride),
+        by_sender_(count_ * format_.stride),
+        senders_(count_) {}
 
   void count_rows(int index, std::vector<WeightGradients>& totals) {
     for (int u = 0; u < hop_.updates; ++u) {
-      attentions_[u].graph.open(index);
-      totals[u].set_rows(index, attentions_[u].graph.active);
+      attentions_[u].open(index);
+      const auto [split, senders] = attentions_[u].fewest_rows(senders_, kSenderCost);
+      totals[u].set_rows(index, senders + attentions_[u].graph.active - split);
     }
   }
 
-  void run(int index, const Projections& weights, const std::vector<WeightGradients>& totals) {
+  void run(int index, const Projections& weights, const Projections& transposed,
+           const std::vector<WeightGradients>& totals) {
     grads_.open(hop_.out, hop_.offset(0, index, 0));
-    for (int u = hop_.updates; u--;) update(u, index, weights[u], totals[u]);
+    for (int u = hop_.updates; u--;) update(u, index, weights[u], transposed[u], totals[u]);
     grads_.close(hop_.grad_nodes);
   }
 
  private:
-  void update(int u, int index, const Panels& weight, const WeightGradients& total) {
+  // A sender's row is in three products here, and a receiver's in two.
+  static constexpr float kSenderCost = 1.5f;
+
+  void update(int u, int index, const Panels& weight, const Panels& transposed, const WeightGradients& total) {
     GroupAttention& attention = attentions_[u];
     const Graph& graph = attention.graph;
+    const int64_t stride = format_.stride, row_bytes = format_.width * sizeof(float);
     attention.open(index);
     nodes_.open(u ? hop_.states : hop_.nodes, hop_.offset(std::max(u - 1, 0), index, 0));
     nodes_.require(attention.live);
     grads_.require(attention.live);
     attention.score(nodes_);
-    attention.aggregate(0, nodes_, dense_, total.aggregated(index));
 
-    float* grad_projected = total.grad_projected(index);
-    for (int slot = 0; slot < graph.active; ++slot) {
-      const int i = graph.receivers[slot];
-      const float* grad = grads_.row(i);
-      const uint8_t* mask = hop_.relu_mask + hop_.offset(u, index, i);
-      float* __restrict masked = grad_projected + slot * format_.stride;
-      for (int c = 0, dim = format_.dim; c < dim; ++c)
-        masked[c] = bit_cast<float>(select(mask[c], bit_cast<uint32_t>(grad[c]), 0));
+    // As in the forward pass, the projection takes the first slots' senders, and the other slots' sums.
+    const auto [split, senders] = attention.fewest_rows(senders_, kSenderCost);
+    float *inputs = total.aggregated(index), *grad_projected = total.grad_projected(index);
+    for (int s = 0; s < senders; ++s) copy_bytes(inputs + s * stride, nodes_.row(senders_[s]), row_bytes);
+    attention.aggregate(split, nodes_, dense_, inputs + senders * stride);
+
+    project(senders, inputs, transposed, grad_projected);
+    float* grad_by_sender = grad_aggregated_;
+    for (int s = 0; s < senders; ++s) {
+      copy_bytes(by_sender_ + senders_[s] * stride, grad_projected + s * stride, row_bytes);
+      clear(grad_by_sender + senders_[s] * stride, format_.width);
     }
-    project(graph.active, grad_projected, weight, grad_aggregated_);
-    attention.backward(grad_aggregated_, nodes_, dense_, grads_, total.score_part(index));
+    for (int slot = 0; slot < graph.active; ++slot) {
+      float* grad = grad_projected + (slot < split ? 0 : senders + slot - split) * stride;
+      relu_backward(u, index, graph.receivers[slot], grad);
+      if (slot < split) attention.aggregate_slot_backward(slot, grad, by_sender_, grad_by_sender);
+    }
+    for (int s = 0; s < senders; ++s)
+      copy_bytes(grad_projected + s * stride, grad_by_sender + senders_[s] * stride, row_bytes);
+
+    project(senders + graph.active - split, grad_projected, weight, grad_aggregated_);
+    for (int s = 0; s < senders; ++s)
+      add_scaled(grads_.row(senders_[s]), 1.f, grad_aggregated_ + s * stride, format_.width);
+    attention.backward(split, grad_aggregated_ + senders * stride, nodes_, dense_, grads_, total.score_part(index));
     for (int n = 0; n < count_; ++n)
       if (attention.live[n]) format_.round(grads_.row(n));
   }
 
+  void relu_backward(int u, int index, int node, float* __restrict out) const {
+    const float* grad = grads_.row(node);
+    const uint8_t* mask = hop_.relu_mask + hop_.offset(u, index, node);
+    vec(out + format_.width - kLanes) = Vec{};
+    for (int c = 0, dim = format_.dim; c < dim; ++c)
+      out[c] = bit_cast<float>(select(mask[c], bit_cast<uint32_t>(grad[c]), 0));
+  }
+
   ResidentRows grads_;
-  Buffer<float> grad_aggregated_;
+  Buffer<float> grad_aggregated_, by_sender_;
+  Buffer<int> senders_;
 };
 
 void backward(const Hop& hop, int threads) {
@@ -125,7 +156,7 @@ void backward(const Hop& hop, int threads) {
   prefer_huge_pages(pool, round * graph_floats * sizeof(float));
   const int bands = std::min(std::max(threads, dim / 160), (dim + kTileRows - 1) / kTileRows);
   prefer_huge_pages(hop.grad_nodes, hop.problem().node_bytes());
-  Projections weights(hop);
+  Projections weights(hop), transposed(hop);
   auto workers = one_a_thread<Worker>(std::min(threads, graphs), hop, threads);
   std::vector<WeightGradients> totals;
   totals.reserve(hop.updates);
@@ -134,6 +165,7 @@ void backward(const Hop& hop, int threads) {
 #pragma omp parallel num_threads(threads)
   {
     weights.pack(false);
+    transposed.pack(true);
     for (int first = 0; first < graphs; first += round) {
       const int last = std::min(first + round, graphs);
       for_each_graph(first, last, workers, [&](Worker& worker, int index) { worker.count_rows(index, totals); });
@@ -142,7 +174,8 @@ void backward(const Hop& hop, int threads) {
         float* free = pool;
         for (WeightGradients& total : totals) total.lay_out(last - first, free);
       }
-      for_each_graph(first, last, workers, [&](Worker& worker, int index) { worker.run(index, weights, totals); });
+      for_each_graph(first, last, workers,
+                     [&](Worker& worker, int index) { worker.run(index, weights, transposed, totals); });
 #pragma omp for schedule(dynamic)
       for (int task = 0; task < hop.updates * bands; ++task)
         totals[task / bands].add_round(first, last, task % bands, bands);

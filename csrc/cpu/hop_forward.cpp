@@ -30,7 +30,7 @@ class Worker : HopWorker {
         if (attention.live[n]) format_.store(hop_.states, hop_.offset(u - 1, index, n), nodes_.row(n));
 
     // The first slots sum projected senders. The others are projected after they have summed.
-    const auto [split, senders] = attention.fewest_rows(senders_);
+    const auto [split, senders] = attention.fewest_rows(senders_, 1);
     for (int s = 0; s < senders; ++s) copy_bytes(aggregated_ + s * stride, nodes_.row(senders_[s]), row_bytes);
     attention.aggregate(split, nodes_, dense_, aggregated_ + senders * stride);
     project(senders + graph.active - split, aggregated_, weight, projected_);

@@ -47,16 +47,16 @@ class Links {
     int slots, senders;
   };
 
-  // The leading slots that outnumber their distinct senders by the most, with those senders in `senders`.
-  // In AMGN's es group, some forty entities receive from only a dozen sentences.
-  Split fewest_rows(int* senders) {
+  // The leading slots that outnumber their distinct senders by the most, where a sender counts `sender_cost`
+  // times, with those senders in `senders`. In AMGN's es group, forty entities receive from a dozen sentences.
+  Split fewest_rows(int* senders, float sender_cost) {
     float* seen = per_owner_;
     clear(seen, problem_.nodes);
     Split best{0, 0};
     for (int slot = 0, count = 0; slot < active_; ++slot) {
       for (int e = starts_[slot]; e < starts_[slot + 1]; ++e)
         if (!std::exchange(seen[links_[e].sender], 1.f)) senders[count++] = links_[e].sender;
-      if (slot + 1 - count > best.slots - best.senders) best = {slot + 1, count};
+      if (slot + 1 - best.slots > sender_cost * (count - best.senders)) best = {slot + 1, count};
     }
     return best;
   }
@@ -93,15 +93,18 @@ class Links {
     if (c < width) aggregate_columns<1>(slot, values + c, stride, out + c);
   }
 
-  // `grad_aggregated` has a row for each slot. Adds to `grad_values` and `grads`.
-  void backward(const float* grad_aggregated, const float* values, int64_t stride, int width, float* grad_values,
-                ScoreGrads grads) {
-    for (int slot = 0; slot < active_; ++slot, grad_aggregated += stride)
-      for (int e = starts_[slot]; e < starts_[slot + 1]; ++e) {
-        const int64_t row = links_[e].value * stride;
-        grad_[e] = weight_[e] * dot(grad_aggregated, values + row, width);
-        add_scaled(grad_values + row, weight_[e], grad_aggregated, width);
-      }
+  // The backward pass of `aggregate`. Adds to `grad_values`.
+  void aggregate_backward(int slot, const float* grad_out, const float* values, int64_t stride, int width,
+                          float* grad_values) {
+    for (int e = starts_[slot]; e < starts_[slot + 1]; ++e) {
+      const int64_t row = links_[e].value * stride;
+      grad_[e] = weight_[e] * dot(grad_out, values + row, width);
+      add_scaled(grad_values + row, weight_[e], grad_out, width);
+    }
+  }
+
+  // Follows `aggregate_backward` for every slot. Adds to `grads`.
+  void softmax_backward(ScoreGrads grads) {
     const float* mean = sum_by_owner(grad_);
     for (int e = 0; e < count_; ++e) {
       const Link& link = links_[e];
