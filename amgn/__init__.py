@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from amgn.documents import Collection
     from amgn.pipeline import Pipeline
     from amgn.prediction import Prediction
+    from amgn.retrieval import Collection
 
 __all__ = ["Collection", "Pipeline", "Prediction"]
-_MODULES = {"Collection": "documents", "Pipeline": "pipeline", "Prediction": "prediction"}
+_MODULES = {"Collection": "retrieval", "Pipeline": "pipeline", "Prediction": "prediction"}
 
 
 def __getattr__(name: str) -> Any:

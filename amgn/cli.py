@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from amgn.atomic import refuse_to_replace, write_text
-from amgn.command import MAX_COUNT, Command
 from amgn.errors import UserError, printable
+from amgn.utils.atomic import refuse_to_replace, write_text
+from amgn.utils.command import MAX_COUNT, Command
 
 if TYPE_CHECKING:
     from amgn.data.example import Example
-    from amgn.explanation import Explanation
+    from amgn.explain.explanation import Explanation
 
 app = typer.Typer(
     help="Answer multi-hop questions with AMGN, and show the evidence.",
@@ -73,10 +73,10 @@ def ask(
     precision: Precision = "auto",
 ) -> None:
     """Answer a question from your own documents."""
-    from amgn.data.dropped import report_dropped
     from amgn.data.records import parse_question
-    from amgn.documents import Collection
     from amgn.explain import terminal
+    from amgn.features.dropped import report_dropped
+    from amgn.retrieval import Collection
 
     parse_question(question)
     if html:
@@ -125,8 +125,8 @@ def predict(
     precision: Precision = "auto",
 ) -> None:
     """Write answers and supporting facts in the data set's official format. A stopped run resumes."""
-    from amgn.memory import keep_freed_memory
     from amgn.predict_file import predict_file
+    from amgn.utils.memory import keep_freed_memory
 
     keep_freed_memory()
     predict_file(file, out, model, precision=precision, limit=limit, batch_size=batch_size)
@@ -144,7 +144,7 @@ def evaluate(
     from rich.table import Table
     from rich.text import Text
 
-    from amgn import metrics
+    from amgn.data import metrics
     from amgn.data.gold import read_labels, shared_convention
     from amgn.data.submission import Submission
 

@@ -8,24 +8,24 @@ from typing import Self
 
 import torch
 
-from amgn import checkpoint
-from amgn.data.casing import recase
 from amgn.data.example import Example
 from amgn.data.records import parse_unlabelled
 from amgn.data.selection import Selection
-from amgn.data.tokens import PairEncoder
-from amgn.documents import Collection
-from amgn.documents.files import Source
 from amgn.errors import UserError
-from amgn.explanation import Explanation
-from amgn.locate import locate
-from amgn.model_config import ModelConfig
-from amgn.nn.adapters import merge_adapters
+from amgn.explain.explanation import Explanation
+from amgn.features.casing import recase
+from amgn.features.tokens import PairEncoder
 from amgn.nn.encoder import load_tokenizer
-from amgn.nn.precision import lower, resolve
+from amgn.nn.lora import merge_adapters
+from amgn.nn.precision import resolve, set_precision
 from amgn.prediction import Prediction
 from amgn.readers import reader_type
 from amgn.readers.base import Answerer, Reader
+from amgn.retrieval import Collection
+from amgn.retrieval.documents.files import Source
+from amgn.saving import checkpoint
+from amgn.saving.locate import locate
+from amgn.saving.model_config import ModelConfig
 from amgn.selectors import SELECTORS, Selector
 
 Paragraphs = Sequence[tuple[str, Sequence[str]]]
@@ -70,7 +70,7 @@ class Pipeline:
             checkpoint.load_weights(module, folder / checkpoint.WEIGHTS, f"{name}.")
             merge_adapters(module)
             module.to(device).eval()
-            lower(module.pretrained()[0], arithmetic)
+            set_precision(module.pretrained()[0], arithmetic)
         encode = PairEncoder(
             load_tokenizer(folder / "selector").backend_tokenizer, config.selector.max_length
         )

@@ -9,17 +9,17 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from amgn.atomic import refuse_to_replace, write_text
-from amgn.data.dropped import report_dropped
 from amgn.data.example import Convention, Example
 from amgn.data.files import read
 from amgn.data.gold import shared_convention
+from amgn.data.journal import Entry, Job, Journal, digest_question, hold_journal, journal_path
 from amgn.data.records import parse_unlabelled
 from amgn.data.submission import Submission, is_submission
 from amgn.errors import UserError
-from amgn.journal import Entry, Job, Journal, digest_question, hold_journal, journal_path
-from amgn.locate import digest_model, locate
-from amgn.progress import progress
+from amgn.features.dropped import report_dropped
+from amgn.saving.locate import digest_model, locate
+from amgn.utils.atomic import refuse_to_replace, write_text
+from amgn.utils.progress import progress
 
 if TYPE_CHECKING:
     from amgn.pipeline import Pipeline

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 import torch
 
 from amgn.data.example import Example
+from amgn.explain.walks import walk
 from amgn.readers.amgn import chain
-from amgn.walks import walk
 
 
 def random_walk(start: torch.Tensor, steps: Sequence[torch.Tensor]) -> torch.Tensor:
-    """(N,): the exact odds of ending at each node, with every neighbour as likely as another.
+    """(N,): the exact probabilities of ending at each node, with every neighbour as likely as another.
 
-    Like the chain, it keeps out of dead ends: these are the odds among the walks that finish.
+    Like the chain, it keeps out of dead ends: it counts only the walks that finish.
     """
-    odds = start.double()
+    probs = start.double()
     for weights in steps:
-        if (moved := odds @ _even(weights)).any():
-            odds = moved
-    return odds / odds.sum().clamp(min=1e-300)
+        if (moved := probs @ _even(weights)).any():
+            probs = moved
+    return probs / probs.sum().clamp(min=1e-300)
 
 
 def _even(weights: torch.Tensor) -> torch.Tensor:

@@ -16,10 +16,10 @@ def load(path: Path, limit: int = 1024) -> Tensor:
 def _from_questions(path: Path, limit: int) -> Tensor:
     """The gold paragraphs and one distractor of each question, with rule mentions."""
     from amgn.config import GraphConfig
-    from amgn.data.batch import collate
-    from amgn.data.featurize import Featurizer
     from amgn.data.files import read
     from amgn.data.records import parse_labelled
+    from amgn.features.batch import collate
+    from amgn.features.featurize import Featurizer
     from amgn.nn.encoder import load_tokenizer
 
     config = GraphConfig(mentions="rules")

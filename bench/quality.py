@@ -13,19 +13,20 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
-from amgn import Collection, Pipeline, checkpoint
+from amgn import Collection, Pipeline
 from amgn.data.example import Example
 from amgn.data.files import read
+from amgn.data.metrics import score_question
 from amgn.data.records import parse_labelled
 from amgn.errors import UserError, exit_on_user_error
-from amgn.explanation import Explanation
-from amgn.locate import STARTER
-from amgn.memory import keep_freed_memory
-from amgn.metrics import score_question
+from amgn.explain.explanation import Explanation
 from amgn.pipeline import windows
 from amgn.prediction import Prediction
-from amgn.progress import progress
 from amgn.readers.amgn import chain
+from amgn.saving import checkpoint
+from amgn.saving.locate import STARTER
+from amgn.utils.memory import keep_freed_memory
+from amgn.utils.progress import progress
 from bench import pooled
 from bench.chains import chain_figures
 

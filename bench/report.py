@@ -9,7 +9,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from amgn.atomic import atomic_path, write_text
+from amgn.utils.atomic import atomic_path, write_text
 from amgn_kernels.bench.contest import PASSES, best_times
 from amgn_kernels.bench.table import contest_table, markdown, number
 

@@ -4,7 +4,7 @@ import numpy as np
 from transformers import RobertaConfig
 
 from amgn.config import GraphConfig
-from amgn.data.features import Features
+from amgn.features.features import Features
 from amgn_kernels.bench.graphs import generate
 
 # Hidden size and layers of each recipe's reader.

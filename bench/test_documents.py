@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from amgn.documents import Collection
+from amgn.retrieval import Collection
 from amgn_kernels.bench.results import Results
 
 MEMORY_CAP = 2**30  # Of address space, beyond the libraries'.

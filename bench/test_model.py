@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from amgn.data.batch import Batch, collate
+from amgn.features.batch import Batch, collate
 from amgn.readers.amgn.config import AMGNConfig
 from amgn.readers.amgn.model import AMGNReader
 from amgn_kernels import GroupUpdate, HopUpdate
 from amgn_kernels.bench.results import Results
 from amgn_kernels.bench.timing import DEVICE, Run, interleave, peak_megabytes
-from amgn_train.engine import DTYPES
+from amgn_train.engines.base import DTYPES
 from amgn_train.loop import Stage, Trainer
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import Recipe, load_recipe
@@ -135,14 +135,14 @@ def test_training_step(benchmark: Any, results: Results, rehearse: bool) -> None
 def test_prediction(benchmark: Any, results: Results, rehearse: bool, request: pytest.FixtureRequest) -> None:
     pytest.importorskip("spacy")
     pytest.importorskip("ijson")
-    from amgn.data.featurize import Featurizer
     from amgn.data.files import read
     from amgn.data.records import parse_unlabelled
-    from amgn.data.tokens import PairEncoder
-    from amgn.locate import locate
+    from amgn.features.featurize import Featurizer
+    from amgn.features.tokens import PairEncoder
     from amgn.nn.encoder import load_tokenizer
     from amgn.nn.scratch import scratch_tokenizer
     from amgn.pipeline import Pipeline
+    from amgn.saving.locate import locate
     from amgn.selectors.single import SingleSelector
 
     data = request.config.getoption("data") or str(files("amgn") / "sample/train.json")

@@ -26,9 +26,9 @@ def _prepare(data: str, cache: str) -> dict[str, float]:
     """All that `small` prepares. The first distractor stands in for the trained selector's choice."""
     from amgn.nn.encoder import load_tokenizer
     from amgn.readers import reader_type
-    from amgn_train.batches import epoch_batches
-    from amgn_train.prepare import Preparation
-    from amgn_train.questions import Questions
+    from amgn_train.data.batches import epoch_batches
+    from amgn_train.data.prepare import Preparation
+    from amgn_train.data.questions import Questions
     from amgn_train.recipe import load_recipe
     from bench import synthetic
 
@@ -38,12 +38,12 @@ def _prepare(data: str, cache: str) -> dict[str, float]:
     )
     # The rows do not depend on the encoder's size.
     model = reader_type("amgn")(recipe.reader, recipe.graph, synthetic.architecture("tiny"), pretrained=False)
-    lesson = model.lesson("", reader)
+    spec = model.dataset_spec("", reader)
     start = time.perf_counter()
     questions = Questions(data, None, unique_ids=True)
     preparation = Preparation(questions, recipe)
     pairs = preparation.pairs(selector)
-    features = preparation.features(lesson, reader, [(e.gold() + e.distractors())[:3] for e in questions])
+    features = preparation.features(spec, reader, [(e.gold() + e.distractors())[:3] for e in questions])
     row = {"questions": len(questions), "seconds": time.perf_counter() - start}
     for name, lengths, size in (("selector", pairs.lengths(), 32), ("reader", features.lengths(), 32)):
         padded = sum(len(batch) * int(lengths[batch].max()) for batch in epoch_batches(lengths, size, 0, 0))

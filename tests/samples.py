@@ -8,8 +8,8 @@ import torch
 from hypothesis import strategies as st
 from transformers import BertModel
 
-from amgn.data.featurize import Featurizer
 from amgn.data.records import parse_labelled
+from amgn.features.featurize import Featurizer
 from amgn.nn.encoder import load_architecture
 from amgn.nn.scratch import scratch_tokenizer
 from amgn.readers import reader_type

@@ -1,1 +1,1 @@
-"""From files to examples, features and batches."""
+"""From data files to examples, and from predictions to files and scores."""

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from amgn import json_text
 from amgn.errors import UserError
+from amgn.utils import json_text
 
 # Prose such as "[1] Paris is" or "[[Paris]] is" opens with no quote.
 _STRUCTURE = re.compile(r"""\s*[\[{](?:[\s\[{(]|array|list|np\.str_)*+["'\]}]""")

@@ -7,7 +7,7 @@ from typing import TextIO
 
 from amgn.data.fields import QUESTION_KEYS, Record
 from amgn.errors import UserError
-from amgn.json_text import CutOffError
+from amgn.utils.json_text import CutOffError
 
 _DELIMITERS = ",;\t|"
 _MAX_LINES_ABOVE = 20  # Titles and notes above the header.

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Literal
 
 from amgn.errors import UserError
+from amgn.text.spaces import is_blank
 
 # Whose rules a question is answered and scored by.
 Convention = Literal["hotpotqa", "2wiki", "musique", "squad", "longbench"]
@@ -16,26 +17,9 @@ Fact = tuple[str, int] | int
 
 MAX_ENTITY_DIGITS = 100
 
-_WHITESPACE = re.compile(r"[^\S ]")
 _ENDLESS_ENTITY = re.compile(
     rf"&#(?:[0-9]{{{MAX_ENTITY_DIGITS + 1}}}|[xX][0-9a-fA-F]{{{MAX_ENTITY_DIGITS + 1}}})"
 )
-_VISIBLE = re.compile(r"[^\s\x00-\x1f\xad\u200b-\u200f\u2060\ufeff]")
-_QUALIFIER = re.compile(r"\s\([^()]*\)$")
-
-
-def plain_spaces(text: str) -> str:
-    """The same offsets, with all white space plain: no-break spaces give HotpotQA's distractors away."""
-    return _WHITESPACE.sub(" ", text)
-
-
-def is_blank(text: str) -> bool:
-    return _VISIBLE.search(text) is None
-
-
-def subject(title: str) -> str:
-    """What running text would call "Titan (moon)"."""
-    return _QUALIFIER.sub("", title)
 
 
 @dataclass(frozen=True)

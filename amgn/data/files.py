@@ -12,12 +12,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from amgn.charset import encoding_of
 from amgn.data.bundles import unbundle
 from amgn.data.csv_rows import csv_records
 from amgn.data.fields import record_id
 from amgn.errors import UserError, regular_file
-from amgn.json_text import CutOffError, JsonStream
+from amgn.utils.charset import encoding_of
+from amgn.utils.json_text import CutOffError, JsonStream
 
 T = TypeVar("T")
 

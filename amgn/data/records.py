@@ -6,11 +6,12 @@ from functools import lru_cache
 from itertools import repeat
 from typing import Any
 
-from amgn.data.example import Example, Labels, Paragraph, is_blank, plain_spaces
+from amgn.data.example import Example, Labels, Paragraph
 from amgn.data.fields import QUESTION_KEYS, Record, field, first_key, is_unicode, nested, record_id
 from amgn.data.layouts import Layout, Prose, layout_of
-from amgn.data.sentences import split_sentences
 from amgn.errors import UserError
+from amgn.text.sentences import split_sentences
+from amgn.text.spaces import is_blank, plain_spaces
 
 # Far above HotpotQA, whose questions reach about 650 characters and paragraphs 8,300.
 MAX_QUESTION_CHARS = 10_000

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from amgn.data.example import Paragraph
-from amgn.data.features import DROPPED
-from amgn.explanation import Explanation, sentence_labels
+from amgn.explain.explanation import Explanation, sentence_labels
+from amgn.features.features import DROPPED
 from amgn.prediction import Quote
 
 _SIGNATURE = b'<meta name="generator" content="amgn">'

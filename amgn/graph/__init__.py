@@ -1,1 +1,1 @@
-"""Entity mentions and the graph over them."""
+"""The graph over a question's nodes."""

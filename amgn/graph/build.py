@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from amgn.config import GraphConfig
-from amgn.graph.names import same_name
 from amgn.graph.relations import Relation
+from amgn.text.names import same_name
 
 
 @dataclass(frozen=True)

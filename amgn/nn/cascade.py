@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from amgn.data.features import ANSWER_TYPES
+from amgn.features.features import ANSWER_TYPES
 from amgn.nn.fixed import fix_bias
 from amgn.nn.masked import masked_max
 

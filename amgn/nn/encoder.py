@@ -7,12 +7,12 @@ from torch import nn
 from transformers import AutoModel, AutoModelForQuestionAnswering, PreTrainedConfig, PreTrainedModel
 
 from amgn.config import SCRATCH, EncoderConfig
-from amgn.data.batch import TokenBatch
 from amgn.errors import UserError
-from amgn.nn.adapters import add_adapters
+from amgn.features.batch import TokenBatch
+from amgn.nn.lora import add_adapters
 from amgn.nn.scratch import scratch_architecture
-from amgn.pretrained import check_size, load_config, load_model, loading
-from amgn.pretrained import load_tokenizer as load_tokenizer
+from amgn.utils.pretrained import check_size, load_config, load_model, loading
+from amgn.utils.pretrained import load_tokenizer as load_tokenizer
 
 _DROPOUTS = {
     "attention_dropout": ("attention_probs_dropout_prob", "attention_dropout"),

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from amgn.data.features import ANSWER_TYPES
+from amgn.features.features import ANSWER_TYPES
 from amgn.nn.fixed import fix_bias
 
 

@@ -20,7 +20,7 @@ def masked_mean(states: Tensor, mask: Tensor) -> Tensor:
     return (mask / mask.sum(-1, keepdim=True).clamp(min=1)).to(states.dtype) @ states
 
 
-def only_where(mask: Tensor, logits: Tensor) -> Tensor:
+def mask_logits(mask: Tensor, logits: Tensor) -> Tensor:
     """Float32 logits of the same shape, the lowest float outside `mask`."""
     return torch.where(mask, logits.float(), torch.finfo(torch.float32).min)
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import functional as F
 
-from amgn.data.batch import Batch
-from amgn.data.features import NO_SPAN, UNLABELLED
-from amgn.nn.masked import only_where
+from amgn.features.batch import Batch
+from amgn.features.features import NO_SPAN, UNLABELLED
+from amgn.nn.masked import mask_logits
 
 
 class ReaderOutput(NamedTuple):
@@ -25,10 +25,10 @@ def reader_output(batch: Batch, answer: Sequence[Tensor], support: Tensor) -> Re
     """From logits (B, L), (B, L), (B, 3) and (B, S) that still cover the padding."""
     start, end, kind = answer
     return ReaderOutput(
-        start=only_where(batch.context_mask, start),
-        end=only_where(batch.context_mask, end),
+        start=mask_logits(batch.context_mask, start),
+        end=mask_logits(batch.context_mask, end),
         answer_type=kind.float(),
-        support=only_where(_real_sentences(batch), support),
+        support=mask_logits(_real_sentences(batch), support),
     )
 
 

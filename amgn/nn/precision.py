@@ -57,7 +57,7 @@ class Int8Linear(nn.Module):
         return outputs.view(*inputs.shape[:-1], -1)
 
 
-def lower(encoder: nn.Module, precision: str) -> None:
+def set_precision(encoder: nn.Module, precision: str) -> None:
     """Change a Hugging Face encoder in place. Its outputs remain float32."""
     layers = {name: layer for name, layer in encoder.named_modules() if type(layer) is nn.Linear}
     if precision == "int8":

@@ -13,14 +13,14 @@ from transformers import PreTrainedConfig
 from amgn.config import GraphConfig, ReaderConfig
 from amgn.data.example import Example
 from amgn.data.selection import Selection
-from amgn.explanation import Explanation
+from amgn.explain.explanation import Explanation
 
 # Unlabelled examples, what the selector chose of each, and a batch size.
 Answerer = Callable[[Sequence[Example], Sequence[Selection], int], list[Explanation]]
 
 
 @dataclass(frozen=True)
-class Lesson:
+class DatasetSpec:
     """The training data of one part of a reader."""
 
     row_type: type  # A dataclass of integers and lists of them.
@@ -54,7 +54,7 @@ class Reader(nn.Module, ABC):
         """The modules that start from pretrained weights, the Hugging Face encoder first."""
 
     @abstractmethod
-    def lesson(self, part: str, tokenizer: Tokenizer) -> Lesson: ...
+    def dataset_spec(self, part: str, tokenizer: Tokenizer) -> DatasetSpec: ...
 
     @abstractmethod
     def answerer(self, tokenizer: Tokenizer) -> Answerer: ...

@@ -11,18 +11,18 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from amgn.config import GraphConfig, JointConfig
-from amgn.data.batch import Batch, by_length, collate
 from amgn.data.example import Example
-from amgn.data.features import Features
-from amgn.data.featurize import Featurizer
 from amgn.data.selection import Selection
-from amgn.explanation import Explanation
+from amgn.explain.explanation import Explanation
+from amgn.features.batch import Batch, by_length, collate
+from amgn.features.features import Features
+from amgn.features.featurize import Featurizer
 from amgn.nn import encoder
 from amgn.nn.attention import BiAttention
 from amgn.nn.masked import used_width
 from amgn.nn.output import ReaderOutput
 from amgn.nn.trainable import Trainable
-from amgn.readers.base import Answerer, Lesson, Reader
+from amgn.readers.base import Answerer, DatasetSpec, Reader
 
 
 class JointReader(Reader, Trainable):
@@ -63,9 +63,9 @@ class JointReader(Reader, Trainable):
         self, example: Example, selection: Selection, row: Any, output: ReaderOutput, trace: Any
     ) -> Explanation: ...
 
-    def lesson(self, part: str, tokenizer: Tokenizer) -> Lesson:
+    def dataset_spec(self, part: str, tokenizer: Tokenizer) -> DatasetSpec:
         featurize = Featurizer(tokenizer, self.config.max_length, self.graph)
-        return Lesson(
+        return DatasetSpec(
             self.row_type,
             lambda example, _, chosen: [self.row(featurize, example, chosen)],
             self.collate,

@@ -9,16 +9,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from amgn.data.batch import TokenBatch, by_length, collate_tokens, span_mask
 from amgn.data.example import Example
-from amgn.data.features import DROPPED
-from amgn.data.places import Places
-from amgn.data.tokens import PairEncoder
-from amgn.data.window import Window
-from amgn.data.words import number_words
-from amgn.decode import answer_sentences, best_span
-from amgn.nn.masked import only_where
+from amgn.features.alignment import TokenAlignment
+from amgn.features.batch import TokenBatch, by_length, collate_tokens, span_mask
+from amgn.features.features import DROPPED
+from amgn.features.spans import TextSpans
+from amgn.features.tokens import PairEncoder
+from amgn.nn.masked import mask_logits
 from amgn.prediction import Evidence, Quote
+from amgn.readers.decoding import answer_sentences, best_span
+from amgn.text.words import number_words
 
 NULL = 0
 
@@ -29,7 +29,7 @@ class PassageBatch(NamedTuple):
 
     def span_logits(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """A head's (B, L, 2) -> float32 start and end logits (B, L)."""
-        return only_where(self.allowed, scores[..., 0]), only_where(self.allowed, scores[..., 1])
+        return mask_logits(self.allowed, scores[..., 0]), mask_logits(self.allowed, scores[..., 1])
 
 
 def collate_passages(
@@ -44,14 +44,14 @@ def collate_passages(
     return PassageBatch(tokens, allowed)
 
 
-class Passage(Window):
+class Passage(TokenAlignment):
     """One paragraph beside one question."""
 
     def __init__(self, encode: PairEncoder, question: str, example: Example, index: int) -> None:
         paragraph = example.paragraphs[index]
         self.encoded = encode(question, [paragraph])
         super().__init__(index, paragraph, self.encoded, self.encoded.paragraphs[0])
-        self.places = Places(example, index)
+        self.spans = TextSpans(example, index)
         self._words = torch.tensor(
             number_words({0: self.text}, ((0, *span) for span in self.encoded.offsets))
         )
@@ -70,7 +70,7 @@ class Passage(Window):
         return best_span(self._words, start, end, max_words)
 
     def quote(self, first: int, last: int) -> Quote:
-        return Quote(**self.places.words(self.encoded.offsets[first][0], self.encoded.offsets[last][1]))
+        return Quote(**self.spans.words(self.encoded.offsets[first][0], self.encoded.offsets[last][1]))
 
 
 def read_passages(
@@ -101,4 +101,4 @@ def cite(example: Example, spans: Iterable[tuple[Quote, float]]) -> list[Evidenc
     for quote, probability in spans:
         for key in answer_sentences(example, quote):
             best[key] = max(probability, best.get(key, 0))
-    return [Evidence(**Places(example, p).sentence(s), probability=odds) for (p, s), odds in best.items()]
+    return [Evidence(**TextSpans(example, p).sentence(s), probability=prob) for (p, s), prob in best.items()]

@@ -11,9 +11,9 @@ from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 from amgn.config import SelectorConfig
 from amgn.data.example import Example
 from amgn.data.selection import Selection
-from amgn.data.tokens import PairEncoder
+from amgn.features.tokens import PairEncoder
 from amgn.nn import encoder
-from amgn.nn.adapters import add_adapters
+from amgn.nn.lora import add_adapters
 from amgn.nn.trainable import Trainable
 
 BATCH_SIZE = 16

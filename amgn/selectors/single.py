@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from amgn.data.batch import by_length
-from amgn.data.candidates import Pair, PairBatch, collate_pairs, encode_pairs
 from amgn.data.example import Example
 from amgn.data.selection import Selection
-from amgn.data.tokens import PairEncoder
+from amgn.features.batch import by_length
+from amgn.features.tokens import PairEncoder
 from amgn.nn import encoder
 from amgn.selectors.base import BATCH_SIZE, Selector
+from amgn.selectors.candidates import Pair, PairBatch, collate_pairs, encode_pairs
 
 
 class SingleSelector(Selector):

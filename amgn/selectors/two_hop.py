@@ -14,8 +14,15 @@ from torch.nn import functional as F
 from transformers import PreTrainedConfig
 
 from amgn.config import SelectorConfig
-from amgn.data.batch import by_length
-from amgn.data.candidates import (
+from amgn.data.example import Example
+from amgn.data.selection import Selection
+from amgn.features.batch import by_length
+from amgn.features.tokens import PairEncoder
+from amgn.nn import encoder
+from amgn.nn.fixed import fix_bias
+from amgn.nn.masked import used_width
+from amgn.selectors.base import BATCH_SIZE, Selector
+from amgn.selectors.candidates import (
     CandidateBatch,
     Candidates,
     PairBatch,
@@ -24,14 +31,7 @@ from amgn.data.candidates import (
     encode_candidates,
     encode_pairs,
 )
-from amgn.data.example import Example
-from amgn.data.links import LINK_CLUES, OWN_CLUES, Clues
-from amgn.data.selection import Selection
-from amgn.data.tokens import PairEncoder
-from amgn.nn import encoder
-from amgn.nn.fixed import fix_bias
-from amgn.nn.masked import used_width
-from amgn.selectors.base import BATCH_SIZE, Selector
+from amgn.selectors.lexical import LINK_FEATURES, OWN_FEATURES, LexicalFeatures
 
 _DIM = 64
 _BEAM = 10  # First paragraphs that are followed up, which keeps the cost linear in the candidates.
@@ -69,10 +69,10 @@ class TwoHopSelector(Selector):
         super().__init__(config, architecture, pretrained=pretrained)
         self._hidden = hidden = architecture.hidden_size
         self.word, self.word_matches = nn.Linear(hidden, _DIM), nn.Linear(3, _DIM)
-        self.summary, self.own = nn.Linear(hidden, _DIM), nn.Linear(OWN_CLUES, _DIM)
+        self.summary, self.own = nn.Linear(hidden, _DIM), nn.Linear(OWN_FEATURES, _DIM)
         self.alone = nn.Linear(_DIM, 1)
         self.compare = nn.Sequential(nn.Linear(2 * _DIM, _DIM), nn.GELU())
-        self.link = nn.Sequential(nn.Linear(LINK_CLUES, _DIM), nn.GELU())
+        self.link = nn.Sequential(nn.Linear(LINK_FEATURES, _DIM), nn.GELU())
         self.given = nn.Sequential(nn.Linear(4 * _DIM, 2 * _DIM), nn.GELU(), nn.Linear(2 * _DIM, 1))
         fix_bias(self.given[-1])
 
@@ -80,7 +80,7 @@ class TwoHopSelector(Selector):
         output = encoder.run(self.classifier, batch.tokens, output_hidden_states=True)
         # A classifier's last layer is trained for its first token alone.
         words, first = output.hidden_states[-2][:, :width], output.hidden_states[-1][:, 0]
-        # Adam moves a wide layer's output faster; unscaled, these two would drown the clues.
+        # Adam moves a wide layer's output faster; unscaled, these two would drown the lexical features.
         scale = (_DIM / self._hidden) ** 0.5 / 2
         summary = F.gelu(self.summary(first * scale) + self.own(own.to(first.dtype) * _CLUE_SCALE))
         words = self.word(words * scale) + self.word_matches(_matches(batch, width).to(words.dtype))
@@ -90,7 +90,7 @@ class TwoHopSelector(Selector):
         return Reading(score, summary, F.pad(words, (0, 0, 0, missing)), mask)
 
     def _chains(self, first: Reading, second: Reading, links: Tensor) -> Tensor:
-        """(B, F), (B, P) readings and (B, F, P, LINK_CLUES) -> logits (B, F, P) of each ordered pair."""
+        """(B, F), (B, P) readings and (B, F, P, LINK_FEATURES) -> logits (B, F, P) of each ordered pair."""
         a, b = first.words[:, :, None], second.words[:, None]
         mask = (first.mask[:, :, None] & second.mask[:, None])[..., None]
         words = self.compare(torch.cat([torch.maximum(a, b), torch.minimum(a, b)], -1))
@@ -135,14 +135,16 @@ class TwoHopSelector(Selector):
         device = self.classifier.device
         # Copies of one paragraph would be paired with each other.
         indices = [example.distinct(example.readable()) for example in examples]
-        clues = [
-            Clues(e.question, [e.paragraphs[p] for p in row])
+        lexical = [
+            LexicalFeatures(e.question, [e.paragraphs[p] for p in row])
             for e, row in zip(examples, indices, strict=True)
         ]
         pairs = [
             pair for e, row in zip(examples, indices, strict=True) for pair in encode_pairs(encode, e, row)
         ]
-        own = torch.tensor([c.own(i) for c, row in zip(clues, indices, strict=True) for i in range(len(row))])
+        own = torch.tensor(
+            [c.own(i) for c, row in zip(lexical, indices, strict=True) for i in range(len(row))]
+        )
         width = max(pair.question[1] for pair in pairs)
         batches = by_length([pair.input_ids for pair in pairs], BATCH_SIZE)
         parts = [
@@ -154,16 +156,20 @@ class TwoHopSelector(Selector):
             torch.cat(column)[back].split(list(map(len, indices))) for column in zip(*parts, strict=True)
         ]
         return [
-            self._follow(Reading(*reading), clue, row)
-            for clue, row, *reading in zip(clues, indices, *columns, strict=True)
+            self._follow(Reading(*reading), features, row)
+            for features, row, *reading in zip(lexical, indices, *columns, strict=True)
         ]
 
-    def _follow(self, reading: Reading, clues: Clues, indices: list[int]) -> dict[tuple[int, int], float]:
+    def _follow(
+        self, reading: Reading, lexical: LexicalFeatures, indices: list[int]
+    ) -> dict[tuple[int, int], float]:
         if len(indices) == 1:
             return {(indices[0], indices[0]): 1.0}
         slots = range(len(indices))
         beam = reading.score.argsort(descending=True, stable=True)[:_BEAM].tolist()
-        links = torch.tensor([[[clues.link(i, j) for j in slots] for i in beam]], device=reading.score.device)
+        links = torch.tensor(
+            [[[lexical.link(i, j) for j in slots] for i in beam]], device=reading.score.device
+        )
         first, second = Reading(*(x[None, beam] for x in reading)), Reading(*(x[None] for x in reading))
         logits = self._chains(first, second, links)[0]
         logits[range(len(beam)), beam] = _NEVER
@@ -174,7 +180,7 @@ class TwoHopSelector(Selector):
 
 
 def choose(chains: dict[tuple[int, int], float], top_k: int, coverage: float) -> Selection:
-    """The likeliest pair, then more paragraphs until the pair needed is among them with odds `coverage`."""
+    """The likeliest pair, then more paragraphs until they hold the right pair with chance `coverage`."""
 
     def together(i: int, j: int) -> float:
         return chains.get((i, j), 0.0) + chains.get((j, i), 0.0)

@@ -15,11 +15,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
-from amgn import Pipeline, checkpoint, pretrained
+from amgn import Pipeline
 from amgn.errors import UserError
-from amgn.graph.mentions import MentionFinder
-from amgn.locate import MODEL_FILES, STARTER
 from amgn.nn import encoder
+from amgn.saving import checkpoint
+from amgn.saving.locate import MODEL_FILES, STARTER
+from amgn.text.mentions import MentionFinder
+from amgn.utils import pretrained
 from amgn_train.recipe import load_recipe
 from tests import samples
 
@@ -33,7 +35,7 @@ def _tripwires(monkeypatch):
 
 @pytest.fixture
 def saved(tmp_path):
-    return shutil.copytree(Path(__file__).parent / "saved/format-1/model", tmp_path / "model")
+    return shutil.copytree(Path(__file__).parents[1] / "saved/format-1/model", tmp_path / "model")
 
 
 @pytest.fixture

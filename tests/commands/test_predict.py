@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
-from amgn import Pipeline, journal, predict_file
-from amgn.data.example import is_blank
+from amgn import Pipeline, predict_file
+from amgn.data import journal
 from amgn.data.files import read
 from amgn.readers import READERS
+from amgn.text.spaces import is_blank
 from amgn_kernels.backends import cpp
 from bench import quality
 from tests import samples
@@ -136,7 +137,8 @@ def test_doctor_passes_a_right_backend_and_fails_a_wrong_one(amgn_command, monke
 
 
 def test_help_and_evaluate_do_not_load_torch():
-    code = "import sys, amgn.cli, amgn.metrics, amgn.data.gold, amgn_train.cli; print('torch' in sys.modules)"
+    code = "import sys, amgn.cli, amgn.data.metrics, amgn.data.gold, amgn_train.cli\n"
+    code += "print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 

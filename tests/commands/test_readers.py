@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from amgn import Pipeline
 from amgn.data.records import parse_unlabelled
 from amgn.data.selection import Selection
-from amgn.data.words import whole_words
 from amgn.errors import UserError
 from amgn.explain.page import render
 from amgn.readers import READERS
+from amgn.text.words import whole_words
 from amgn_train import stages
 from amgn_train.recipe import load_recipe
 from tests import samples

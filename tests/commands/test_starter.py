@@ -6,11 +6,12 @@ import warnings
 import pytest
 from transformers import AutoConfig
 
-from amgn import Pipeline, checkpoint
+from amgn import Pipeline
 from amgn.data.files import read
 from amgn.data.records import parse_labelled
-from amgn.locate import STARTER
-from amgn.model_config import ModelConfig
+from amgn.saving import checkpoint
+from amgn.saving.locate import STARTER
+from amgn.saving.model_config import ModelConfig
 from amgn_train.recipe import load_recipe
 from tests import samples
 

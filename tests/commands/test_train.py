@@ -11,13 +11,13 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from amgn import Pipeline
-from amgn.data.featurize import Featurizer
+from amgn.features.featurize import Featurizer
 from amgn.nn.encoder import load_tokenizer
 from amgn_train import folder, loop
 from tests import samples
 from tests.data.test_layouts import LAYOUTS, SQUAD
 
-SAVED = Path(__file__).parent / "saved"
+SAVED = Path(__file__).parents[1] / "saved"
 
 
 def assert_same_weights(left, right, prefix=""):

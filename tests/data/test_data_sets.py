@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from amgn import metrics
+from amgn.data import metrics
 from amgn.data.files import read
 from amgn.data.gold import read_labels
 from amgn.data.records import parse_labelled, parse_labels, parse_unlabelled
-from amgn.data.sentences import split_sentences, wrap
 from amgn.data.submission import Submission
 from amgn.errors import UserError
+from amgn.text.sentences import split_sentences, wrap
 from tests import samples
 
 TWINS = {

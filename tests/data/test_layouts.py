@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from amgn import metrics
+from amgn.data import metrics
 from amgn.data.files import read
 from amgn.data.gold import read_labels
 from amgn.data.records import parse_labelled, parse_labels, parse_unlabelled

@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from amgn import json_text
 from amgn.data import files
 from amgn.data.cells import parse_cell
 from amgn.data.files import read
 from amgn.data.records import parse_labelled
 from amgn.data.submission import Submission
 from amgn.errors import UserError, exit_on_user_error
+from amgn.utils import json_text
 from tests import samples
 from tests.data.test_layouts import LAYOUTS, SAVERS, SQUAD
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from amgn.config import GraphConfig
 from amgn.errors import UserError
 from amgn.graph.build import Entity, build_edges
-from amgn.graph.mentions import MentionFinder
-from amgn.graph.names import same_name
+from amgn.text.mentions import MentionFinder
+from amgn.text.names import same_name
 
 # Sentences 0-2 are one paragraph, and 3 is another. Sentence s is node 10 + s.
 ENTITIES = [

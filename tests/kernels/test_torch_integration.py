@@ -90,8 +90,8 @@ def test_a_second_derivative_is_refused_and_not_silently_zero(target):
 def test_the_modules_weights_explain_their_outputs(target, per_relation):
     nodes, edges, _, _ = update_inputs(random_edges(2, 7, 0.2), 7, 2, device=target.device)
     update = GroupUpdate(7, (4, 2), backend=target.name).to(target.device)
-    heard = update.attention_weights(nodes, edges).sum(1) @ nodes
-    torch.testing.assert_close(update(nodes, edges), nodes + (heard @ update.proj_weight.T).relu())
+    aggregated = update.attention_weights(nodes, edges).sum(1) @ nodes
+    torch.testing.assert_close(update(nodes, edges), nodes + (aggregated @ update.proj_weight.T).relu())
 
     options = {"heads": 2, "num_relations": 3, "per_relation_values": per_relation, "dropout": 0.5}
     attend = RelationAttention(7, 5, **options, backend=target.name).to(target.device).eval()

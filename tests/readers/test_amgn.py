@@ -5,8 +5,8 @@ import torch
 import transformers
 from torch.nn import functional as F
 
-from amgn.data.batch import collate
 from amgn.errors import UserError
+from amgn.features.batch import collate
 from amgn.nn.cascade import BiLSTM
 from amgn.nn.encoder import load_architecture
 from amgn.readers.amgn.model import AMGNReader

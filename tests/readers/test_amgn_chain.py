@@ -6,12 +6,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from amgn.data.batch import collate
-from amgn.data.nodes import Nodes
 from amgn.data.records import parse_unlabelled
+from amgn.explain.walks import steps_along, walk
+from amgn.features.batch import collate
+from amgn.features.nodes import Nodes
 from amgn.readers.amgn import chain
 from amgn.readers.amgn.reasoning import Attention
-from amgn.walks import steps_along, walk
 from amgn_kernels import GroupUpdate, HopUpdate
 from amgn_train.recipe import load_recipe
 from bench.chains import random_walk

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from amgn.data.answers import answer_paragraphs, training_paragraphs
 from amgn.data.example import Example, Labels, Paragraph
-from amgn.data.tokens import PairEncoder
+from amgn.features.labels import answer_paragraphs, training_paragraphs
+from amgn.features.tokens import PairEncoder
 from amgn.readers import READERS, reader_type
 from amgn.selectors import SELECTORS
 from amgn_train.recipe import load_recipe
@@ -30,8 +30,8 @@ def example_of(answer, facts=()):
 def losses(kind, example, *settings):
     reader = samples.reader(load_recipe("tiny", [f"reader.kind={kind}", *settings])).eval()
     part = reader_type(kind).parts[0]
-    lesson, model = reader.lesson(part, samples.tokenizer().backend_tokenizer), reader.get_submodule(part)
-    batch = lesson.collate(lesson.rows(example, 2, example.readable()[:3]), samples.CPU)
+    spec, model = reader.dataset_spec(part, samples.tokenizer().backend_tokenizer), reader.get_submodule(part)
+    batch = spec.collate(spec.rows(example, 2, example.readable()[:3]), samples.CPU)
     return model.loss(model(batch), batch), model
 
 

@@ -5,12 +5,13 @@ from torch.nn import functional as F
 
 from amgn.data.records import parse_labelled
 from amgn.data.selection import Selection
-from amgn.data.titles import find_title, paragraph_named
-from amgn.data.tokens import PairEncoder
-from amgn.readers.cogqa.answer import CogQAAnswerer
+from amgn.features.named import paragraph_named
+from amgn.features.tokens import PairEncoder
 from amgn.readers.cogqa.config import CogQAConfig
-from amgn.readers.cogqa.rows import graph_row
+from amgn.readers.cogqa.data import graph_row
+from amgn.readers.cogqa.inference import CogQAAnswerer
 from amgn.readers.cogqa.systems import FORMS, Extraction, GraphBatch, SystemTwo
+from amgn.text.titles import find_title
 from tests import samples
 
 CONTEXT = [

@@ -7,16 +7,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from amgn.data.places import Places
 from amgn.data.records import parse_labelled
-from amgn.data.tokens import PairEncoder
 from amgn.errors import UserError
+from amgn.features.spans import TextSpans
+from amgn.features.tokens import PairEncoder
 from amgn.prediction import Quote
 from amgn.readers.decomprc import pointers, routes
+from amgn.readers.decomprc.data import pointer_row, question_passage, settled_truths
 from amgn.readers.decomprc.labels import parse_decomposition, read_decompositions
 from amgn.readers.decomprc.operations import compare, judge
 from amgn.readers.decomprc.plans import plan
-from amgn.readers.decomprc.rows import pointer_row, question_passage, settled_truths
 from amgn.readers.decomprc.scorer import Scorer, collate_routes, describe
 from tests import samples
 
@@ -44,7 +44,7 @@ def take(route, question, spans, answers):
 
     def reading(paragraph, text, probability, yes=0.0):
         start = asked.paragraphs[paragraph].layout()[0].index(text)
-        quote = Quote(**Places(asked, paragraph).between(start, start + len(text)))
+        quote = Quote(**TextSpans(asked, paragraph).between(start, start + len(text)))
         return routes.Reading(quote, probability, (0.9, yes / 10, (1 - yes) / 10))
 
     def read(asks):

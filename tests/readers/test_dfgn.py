@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from amgn.data.nodes import Nodes
 from amgn.data.records import parse_labelled
+from amgn.features.nodes import Nodes
+from amgn.readers.dfgn.data import breadth_first, strongest_path
 from amgn.readers.dfgn.fusion import FusionBlock, Layout, pool_entities
-from amgn.readers.dfgn.graph import breadth_first, strongest_path
 from amgn_kernels.backends import cpp
 from amgn_train.recipe import load_recipe
 from tests import samples

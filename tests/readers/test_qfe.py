@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from amgn.readers.qfe.extractor import Extractor, Memory
-from amgn.readers.qfe.search import Extraction, inclusion, search
+from amgn.readers.qfe.inference import Extraction, inclusion, search
 from amgn_train.recipe import load_recipe
 from tests import samples
 
@@ -45,16 +45,16 @@ def test_training_follows_the_likeliest_gold_sentence_and_then_stops(seed):
     first, a = by_hand(model, memory, [])
     order = [0, 2] if first[0] > first[2] else [2, 0]
     (second, b), (third, c) = by_hand(model, memory, order[:1]), by_hand(model, memory, order)
-    likelihood, coverage = model(memory, torch.tensor([[True, False, True]]))
-    torch.testing.assert_close(likelihood[0], -first[order[0]] - second[order[1]] - third[END])
+    nll, coverage = model(memory, torch.tensor([[True, False, True]]))
+    torch.testing.assert_close(nll[0], -first[order[0]] - second[order[1]] - third[END])
     torch.testing.assert_close(coverage[0], (a.minimum(b) + (a + b).minimum(c)).sum())
 
 
 def test_a_question_with_no_fact_in_sight_teaches_nothing():
     model, memory = case(0)
-    likelihood, coverage = model(memory, torch.zeros(1, 3).bool())
-    (likelihood + coverage).backward()
-    assert likelihood == coverage == 0 and not any(p.grad.any() for p in model.parameters())
+    nll, coverage = model(memory, torch.zeros(1, 3).bool())
+    (nll + coverage).backward()
+    assert nll == coverage == 0 and not any(p.grad.any() for p in model.parameters())
 
 
 @given(seed=st.integers(0, 99))
@@ -67,7 +67,7 @@ def test_a_wide_beam_finds_the_best_of_all_sequences(seed):
         for order in permutations(range(3), size)
     }
     found = search(model, memory, 15)
-    assert {sequence.sentences: sequence.log_odds for sequence in found} == pytest.approx(totals, abs=1e-4)
+    assert {sequence.sentences: sequence.log_prob for sequence in found} == pytest.approx(totals, abs=1e-4)
     assert found[0].sentences == max(totals, key=lambda order: totals[order] / (len(order) + 1))
     (greedy,) = search(model, memory, 1)
     assert [int(step.argmax()) for step in greedy.steps] == [*greedy.sentences, END]
@@ -88,14 +88,14 @@ def test_the_stop_is_learnt():
 
 
 def test_a_sentences_probability_is_its_share_of_the_beam():
-    odds = torch.tensor([0.3, 0.1]).log().tolist()
-    assert inclusion([Extraction((0, 1), odds[0]), Extraction((1,), odds[1])], 3) == pytest.approx(
+    probs = torch.tensor([0.3, 0.1]).log().tolist()
+    assert inclusion([Extraction((0, 1), probs[0]), Extraction((1,), probs[1])], 3) == pytest.approx(
         [0.75, 1, 0]
     )
 
 
 def test_the_answer_and_the_evidence_train_one_sentence_layer():
     reader = samples.reader(load_recipe("tiny", ["reader.kind=qfe"]))
-    output, likelihood, _ = reader(reader.collate(samples.features()[:1], samples.CPU))
-    for loss in (output.start.max(), likelihood.sum()):
+    output, nll, _ = reader(reader.collate(samples.features()[:1], samples.CPU))
+    for loss in (output.start.max(), nll.sum()):
         assert torch.autograd.grad(loss, reader.sentence[0].weight, retain_graph=True)[0].any()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from amgn.data.tokens import PairEncoder
+from amgn.features.tokens import PairEncoder
 from amgn_train.loop import Stage
 from tests import samples
 
@@ -10,11 +10,11 @@ from tests import samples
 def reader_stage(recipe, part=""):
     """Thirteen rows. Where a reader has one row a question, they are the samples' in order."""
     reader = samples.reader(recipe).eval()
-    lesson = reader.lesson(part, samples.tokenizer().backend_tokenizer)
+    spec = reader.dataset_spec(part, samples.tokenizer().backend_tokenizer)
     rows = [
         row
         for i, e in enumerate(samples.examples())
-        for row in lesson.rows(e, 1 if part == "scorer" else i, (e.gold() + e.distractors())[: 2 + i % 3])
+        for row in spec.rows(e, 1 if part == "scorer" else i, (e.gold() + e.distractors())[: 2 + i % 3])
     ]
     rows = [rows[round(i * (len(rows) - 1) / 12)] for i in range(13)]
     return Stage(
@@ -22,7 +22,7 @@ def reader_stage(recipe, part=""):
         reader.get_submodule(part),
         recipe.reader_training,
         np.zeros(len(rows)),
-        lambda indices: lesson.collate([rows[i] for i in indices], samples.CPU),
+        lambda indices: spec.collate([rows[i] for i in indices], samples.CPU),
     )
 
 

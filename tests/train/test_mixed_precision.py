@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from amgn.data.batch import collate
+from amgn.features.batch import collate
 from amgn.readers.amgn.model import AMGNReader
 from amgn_kernels import GroupUpdate
 from amgn_kernels.bench.timing import DEVICE

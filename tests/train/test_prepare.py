@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from amgn.data.featurize import Featurizer
 from amgn.errors import UserError
-from amgn_train.prepare import Preparation
-from amgn_train.questions import Questions
+from amgn.features.featurize import Featurizer
+from amgn_train.data.prepare import Preparation
+from amgn_train.data.questions import Questions
 from amgn_train.recipe import load_recipe
 from tests import samples
 
@@ -19,7 +19,7 @@ def prepared(tmp_path):
         tokenizer = samples.tokenizer().backend_tokenizer
         chosen = [(example.gold() + example.distractors())[:paragraphs] for example in questions]
         return Preparation(questions, recipe).features(
-            samples.reader(recipe).lesson("", tokenizer), tokenizer, chosen
+            samples.reader(recipe).dataset_spec("", tokenizer), tokenizer, chosen
         )
 
     return prepared

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from amgn.errors import UserError
-from amgn.locate import STARTER
-from amgn_train.batches import BatchOrder, accumulation_steps, epoch_batches, micro_batches
+from amgn.saving.locate import STARTER
+from amgn_train.data.batches import BatchOrder, accumulation_steps, epoch_batches, micro_batches
 from amgn_train.optimizers import BertAdam, build_optimizer, optimizer_class, rate_factor
 from amgn_train.recipe import load_recipe
 from tests import samples

@@ -19,7 +19,7 @@ from tests import samples
 
 pytest.importorskip("deepspeed")
 
-from amgn_train import zero
+from amgn_train.engines import zero
 from tests.train import zero_jobs as jobs
 
 pytestmark = pytest.mark.xdist_group("deepspeed")

@@ -98,7 +98,7 @@ def parity(folder):
     with join(load_recipe("tiny")) as ranks:
 
         def keep(name, result):
-            if ranks.first:
+            if ranks.is_main:
                 save_file(result, folder / f"{name}.safetensors")
 
         for name, settings in CONFIGURATIONS.items():

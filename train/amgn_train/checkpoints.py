@@ -9,10 +9,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from amgn.checkpoint import FORMAT_VERSION, load_weights, save_tensors, verify_tensors
 from amgn.errors import UserError, printable
-from amgn.nn.adapters import saved_state
-from amgn_train.engine import Engine
+from amgn.nn.lora import saved_state
+from amgn.saving.checkpoint import FORMAT_VERSION, load_weights, save_tensors, verify_tensors
+from amgn_train.engines.base import Engine
 from amgn_train.optimizers import MOMENTS, set_step_count, step_count
 from amgn_train.ranks import Ranks
 
@@ -36,7 +36,7 @@ class TrainingState:
         value = self.engine.read(parameter, moment)
         if not value.isfinite().all():
             raise UserError(f"training diverged: {name} is not finite. Lower the learning rate.")
-        return value.cpu() if self.ranks.first else torch.empty(0)
+        return value.cpu() if self.ranks.is_main else torch.empty(0)
 
     def _whole(self, name: str, value: Tensor) -> Tensor:
         if isinstance(value, nn.Parameter):
@@ -56,7 +56,7 @@ class TrainingState:
             "optimizer_steps": step_count(self.optimizer),
             "scaler": self.engine.scaler_state(),
         }
-        if self.ranks.first:
+        if self.ranks.is_main:
             save_tensors(path, tensors, {"progress": json.dumps(progress)})
 
     def restore(self, path: Path) -> int:
@@ -80,7 +80,7 @@ def restore_weights(model: nn.Module, path: Path) -> None:
 
 def is_whole(path: Path, ranks: Ranks) -> bool:
     """Whether a file of work is there and undamaged. All ranks call this together."""
-    whole = ranks.first and path.exists()
+    whole = ranks.is_main and path.exists()
     if whole:
         try:
             verify_tensors(path)

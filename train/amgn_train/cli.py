@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from amgn.command import MAX_COUNT, Command
 from amgn.errors import UserError
+from amgn.utils.command import MAX_COUNT, Command
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -46,7 +46,7 @@ def main(
     sources = [source for source in train or () if source]
     loaded = load_recipe(recipe, settings or [], train=sources, dev=dev[0] if dev else None)
 
-    from amgn.memory import keep_freed_memory
+    from amgn.utils.memory import keep_freed_memory
     from amgn_train.ranks import join
     from amgn_train.run import run
 
@@ -54,5 +54,5 @@ def main(
     # DeepSpeed logs to stdout, which is for the scores.
     with redirect_stdout(sys.stderr), join(loaded) as ranks:
         scores = run(loaded, out, limit, ranks)
-    if scores and ranks.first:
+    if scores and ranks.is_main:
         print(json.dumps(scores, indent=2))

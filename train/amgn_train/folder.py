@@ -10,10 +10,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from amgn import checkpoint
-from amgn.atomic import PARTIAL, write_text
 from amgn.errors import UserError
-from amgn.json_text import load_object
+from amgn.saving import checkpoint
+from amgn.utils.atomic import PARTIAL, write_text
+from amgn.utils.json_text import load_object
 from amgn_train.recipe import RUN, flatten
 
 _LOCK = ".lock"

@@ -6,17 +6,17 @@ from typing import Any
 
 import pyarrow
 
-from amgn import metrics
-from amgn.data.answers import training_paragraphs
-from amgn.data.dropped import report_dropped
+from amgn.data import metrics
 from amgn.data.example import Convention
 from amgn.data.submission import Submission
-from amgn.data.tokens import PairEncoder
+from amgn.features.dropped import report_dropped
+from amgn.features.labels import training_paragraphs
+from amgn.features.tokens import PairEncoder
 from amgn.pipeline import Pipeline
-from amgn.progress import progress
 from amgn.selectors import Selector
-from amgn_train.prepare import Preparation
-from amgn_train.questions import Questions
+from amgn.utils.progress import progress
+from amgn_train.data.prepare import Preparation
+from amgn_train.data.questions import Questions
 from amgn_train.ranks import Ranks
 
 _CHOSEN = pyarrow.schema([("paragraphs", pyarrow.list_(pyarrow.int32()))])
@@ -31,8 +31,8 @@ def choose_paragraphs(
     if all(ranks.gather(cached is not None)) and cached is not None:
         return cached["paragraphs"].to_pylist()
     mine = {}
-    with progress("ranking distractors", -(-len(questions) // ranks.count), show=ranks.first) as bar:
-        for chunk in questions.chunks(ranks.index, ranks.count):
+    with progress("ranking distractors", -(-len(questions) // ranks.world_size), show=ranks.is_main) as bar:
+        for chunk in questions.chunks(ranks.rank, ranks.world_size):
             # SQuAD's and BoolQ's questions have one paragraph, which leaves nothing to rank.
             contested = {position: example for position, example in chunk if len(example.readable()) > 1}
             selections = selector.select(encode, list(contested.values())) if contested else []
@@ -53,8 +53,12 @@ def score(
 ) -> tuple[Submission, dict[str, Any]]:
     """Predict each question exactly once, and score them all."""
     pipeline = Pipeline.from_pretrained(model, ranks.device)
-    with progress("scoring", len(range(ranks.index, len(questions), ranks.count)), show=ranks.first) as bar:
-        mine = list(pipeline.predict(islice(questions, ranks.index, None, ranks.count), advance=bar.update))
+    with progress(
+        "scoring", len(range(ranks.rank, len(questions), ranks.world_size)), show=ranks.is_main
+    ) as bar:
+        mine = list(
+            pipeline.predict(islice(questions, ranks.rank, None, ranks.world_size), advance=bar.update)
+        )
     found = {prediction.id: prediction for share in ranks.gather(mine) for prediction in share}
     gold = {example.id: example.labels for example in questions if example.labels}
     submission = Submission(

@@ -14,11 +14,12 @@ from torch import Tensor
 
 from amgn.errors import UserError
 from amgn.nn.trainable import Trainable
-from amgn.progress import progress
-from amgn_train.batches import BatchOrder, accumulation_steps, micro_batches
+from amgn.utils.progress import progress
 from amgn_train.checkpoints import Checkpoints, TrainingState, restore_weights
 from amgn_train.curves import open_curves
-from amgn_train.engine import Engine, LocalEngine
+from amgn_train.data.batches import BatchOrder, accumulation_steps, micro_batches
+from amgn_train.engines.base import Engine
+from amgn_train.engines.local import LocalEngine
 from amgn_train.optimizers import build_optimizer, rate_factor, set_step_count, step_count
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import Recipe, Schedule
@@ -42,10 +43,10 @@ class Trainer:
             encoder.gradient_checkpointing_enable({"use_reentrant": True})  # The kind that ZeRO-3 supports.
         optimizer = build_optimizer(model, recipe, stage.schedule, ranks.device)
         largest_batch = min(stage.schedule.batch_size, len(stage.lengths))
-        self._parts = accumulation_steps(largest_batch, recipe.micro_batch_size, ranks.count)
+        self._parts = accumulation_steps(largest_batch, recipe.micro_batch_size, ranks.world_size)
         engine: Engine
         if recipe.wants_deepspeed:
-            from amgn_train.zero import ZeroEngine
+            from amgn_train.engines.zero import ZeroEngine
 
             engine = ZeroEngine(model, optimizer, recipe, ranks, self._parts)
         else:
@@ -61,12 +62,12 @@ class Trainer:
         stage, ranks, engine = self._stage, self._ranks, self.state.engine
         # Seeding each step leaves no random state to save.
         torch.manual_seed(
-            int(np.random.SeedSequence([self._recipe.seed, number, ranks.index]).generate_state(1)[0])
+            int(np.random.SeedSequence([self._recipe.seed, number, ranks.rank]).generate_state(1)[0])
         )
         for group in self.state.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * rate
         total = torch.zeros((), device=ranks.device)
-        for part, indices in enumerate(micro_batches(batch, ranks.index, ranks.count, self._parts)):
+        for part, indices in enumerate(micro_batches(batch, ranks.rank, ranks.world_size, self._parts)):
             # ZeRO trains wrong if a rank skips a pass, so an idle rank runs an example at weight zero.
             inputs = stage.load(indices.tolist() or [0])
             weight = 1 / len(batch) if len(indices) else 0.0
@@ -100,8 +101,8 @@ def fit(
 
     with ExitStack() as stack:
         total, seen = order.examples_before(steps), order.examples_before(done)
-        bar = stack.enter_context(progress(stage.name, total, done=seen, show=ranks.first))
-        curves = stack.enter_context(open_curves(logs, done + 1)) if ranks.first else None
+        bar = stack.enter_context(progress(stage.name, total, done=seen, show=ranks.is_main))
+        curves = stack.enter_context(open_curves(logs, done + 1)) if ranks.is_main else None
         smooth = None
         for step, batch in enumerate(order.between(done, steps), done + 1):
             started = time.perf_counter()
@@ -117,7 +118,7 @@ def fit(
                 )
             if step % recipe.checkpoint_steps == 0 and step < steps:
                 trainer.state.save(checkpoints.path(step), step)
-                if ranks.first:
+                if ranks.is_main:
                     checkpoints.prune(recipe.keep_checkpoints)
     weights = trainer.state.weights()
     trainer.state.engine.close()

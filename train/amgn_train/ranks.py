@@ -24,17 +24,17 @@ _PATIENCE = timedelta(hours=6)
 @dataclass(frozen=True)
 class Ranks:
     device: torch.device
-    index: int = 0
-    count: int = 1
+    rank: int = 0
+    world_size: int = 1
 
     @property
-    def first(self) -> bool:
-        return self.index == 0
+    def is_main(self) -> bool:
+        return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
-        values = [value] * self.count
-        if self.count > 1:
+        values = [value] * self.world_size
+        if self.world_size > 1:
             distributed.all_gather_object(values, value)
         return values
 
@@ -42,7 +42,7 @@ class Ranks:
         self.gather(None)
 
     def say(self, message: str) -> None:
-        if self.first:
+        if self.is_main:
             print(message, file=sys.stderr, flush=True)
 
 

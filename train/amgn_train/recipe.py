@@ -10,13 +10,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError
 
-from amgn import checkpoint
 from amgn.config import JointConfig, Large, Positive, Settings, describe
 from amgn.errors import UserError, printable
-from amgn.json_text import MAX_NESTING, TOO_DEEP, check_nesting, load_object, read_unicode
-from amgn.locate import STARTER
-from amgn.model_config import ModelConfig, reader_config_type
 from amgn.readers import DEFAULT_READER, READERS
+from amgn.saving import checkpoint
+from amgn.saving.locate import STARTER
+from amgn.saving.model_config import ModelConfig, reader_config_type
+from amgn.utils.json_text import MAX_NESTING, TOO_DEEP, check_nesting, load_object, read_unicode
 
 MAX_RECIPE_BYTES = 100_000
 RUN = "run.json"  # A run's record of the settings that it was trained with.

@@ -5,20 +5,20 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from amgn import checkpoint
-from amgn.atomic import write_text
 from amgn.config import SCRATCH, EncoderConfig, JointConfig
 from amgn.data.gold import shared_convention
 from amgn.errors import UserError
-from amgn.graph.mentions import MentionFinder
 from amgn.nn import encoder
 from amgn.nn.scratch import scratch_tokenizer
 from amgn.readers import DEFAULT_READER, reader_type
+from amgn.saving import checkpoint
+from amgn.text.mentions import MentionFinder
+from amgn.utils.atomic import write_text
 from amgn_train import inference
+from amgn_train.data.prepare import Preparation
+from amgn_train.data.questions import Questions
 from amgn_train.folder import RunFolder
 from amgn_train.optimizers import optimizer_class
-from amgn_train.prepare import Preparation
-from amgn_train.questions import Questions
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import Recipe, merge
 from amgn_train.stages import Training
@@ -33,7 +33,7 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
     # Everything that can be refused is refused before the first download.
     optimizer_class(recipe, ranks.device)
     if recipe.wants_deepspeed:
-        from amgn_train.zero import check_settings
+        from amgn_train.engines.zero import check_settings
 
         check_settings(recipe)
 
@@ -64,7 +64,7 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
     folder.check()
 
     with ExitStack() as stack:
-        if ranks.first:
+        if ranks.is_main:
             encoders = {} if folder.finished else _fetch_encoders(recipe, questions, out)
             stack.enter_context(folder.claim())
             for name, parts in encoders.items():
@@ -75,12 +75,12 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
             ranks.say(f"{out} is already finished")
         else:
             Training(recipe, Preparation(questions, recipe), folder, ranks).run()
-        if ranks.first:
+        if ranks.is_main:
             folder.clear_work()
         if dev is None:
             return None
         submission, scores = inference.score(out, dev, convention, ranks)
-        if ranks.first:
+        if ranks.is_main:
             write_text(out / "dev_predictions.json", submission.to_json())
             write_text(out / "dev_scores.json", json.dumps(scores, indent=2) + "\n")
         return scores

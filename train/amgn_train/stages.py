@@ -8,23 +8,23 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from amgn import checkpoint
-from amgn.data.dropped import report_dropped
-from amgn.data.tokens import PairEncoder
 from amgn.errors import UserError
-from amgn.locate import digest_files
+from amgn.features.dropped import report_dropped
+from amgn.features.tokens import PairEncoder
 from amgn.nn import encoder
-from amgn.nn.adapters import merge_adapters, saved_state
+from amgn.nn.lora import merge_adapters, saved_state
 from amgn.nn.trainable import Trainable
 from amgn.readers import reader_type
+from amgn.saving import checkpoint
 from amgn.selectors import SELECTORS, Selector
+from amgn.utils.checksums import digest_files
 from amgn_kernels import backend_for
 from amgn_train import inference
 from amgn_train.checkpoints import Checkpoints, is_whole
-from amgn_train.engine import DTYPES
+from amgn_train.data.prepare import Preparation
+from amgn_train.engines.base import DTYPES
 from amgn_train.folder import RunFolder
 from amgn_train.loop import Stage, fit
-from amgn_train.prepare import Preparation
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import Recipe
 
@@ -40,7 +40,7 @@ class Training:
     def run(self) -> None:
         self._once("selector", self.selector_file, self._train_selector)
         weights = self._train_reader(self._choose_paragraphs())
-        if self.ranks.first:
+        if self.ranks.is_main:
             checkpoint.save_model(self.folder.path, self.recipe, _load(self.selector_file) | weights)
         self.ranks.wait()
         self.ranks.say(f"saved the model in {self.folder.path}")
@@ -50,7 +50,7 @@ class Training:
             self.ranks.say(f"{name}: already finished")
             return
         weights = train()
-        if self.ranks.first:
+        if self.ranks.is_main:
             checkpoint.save_tensors(path, weights)
         self.ranks.wait()
 
@@ -124,17 +124,17 @@ class Training:
             checkpoint.load_weights(module, path, f"{_stage_name(earlier)}.")
             merge_adapters(module.to(device).eval())
 
-        lesson = reader.lesson(part, self.tokenizers["reader"])
-        rows = self.preparation.features(lesson, self.tokenizers["reader"], chosen, list(learnt.values()))
+        spec = reader.dataset_spec(part, self.tokenizers["reader"])
+        rows = self.preparation.features(spec, self.tokenizers["reader"], chosen, list(learnt.values()))
         if not len(rows.table):
             raise UserError(f"{', '.join(recipe.train)} has too few questions to train {name}")
         if "dropped" in rows.table.column_names:
             self.ranks.say(report_dropped(rows.table["dropped"].to_pylist()))
         model = reader.get_submodule(part)
         assert isinstance(model, Trainable)
-        schedule = recipe.reader_training.model_copy(update=lesson.schedule)
+        schedule = recipe.reader_training.model_copy(update=spec.schedule)
         return self._fit(
-            Stage(name, model, schedule, rows.lengths(), lambda at: lesson.collate(rows.take(at), device))
+            Stage(name, model, schedule, rows.lengths(), lambda at: spec.collate(rows.take(at), device))
         )
 
 

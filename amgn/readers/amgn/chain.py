@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from amgn.data.nodes import Nodes
-from amgn.explanation import Explanation, HeatMap
+from amgn.explain.explanation import Explanation, HeatMap
+from amgn.explain.walks import node_map, shown_entities, steps_along, walk
+from amgn.features.nodes import Nodes
 from amgn.prediction import Prediction, Quote
 from amgn.readers.amgn.reasoning import Attention
-from amgn.walks import node_map, shown_entities, steps_along, walk
 
 _PANELS = {
     "ee": [("entities", "entities")],
@@ -49,8 +49,8 @@ def explain(
     visited, count = [node for node, _ in path], len(nodes.entities)
 
     def heat_maps() -> Iterator[HeatMap]:
-        heard = [sum(float(layer.weights[:, n].sum()) for layer in attention) for n in range(count)]
-        entities, name = shown_entities(heard, visited)
+        aggregated = [sum(float(layer.weights[:, n].sum()) for layer in attention) for n in range(count)]
+        entities, name = shown_entities(aggregated, visited)
         shown = {"entities": entities, "sentences": list(range(count, count + len(nodes.sentences)))}
         for layer in attention:
             for rows, columns in _PANELS[layer.group]:

@@ -6,13 +6,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from amgn.config import GraphConfig
-from amgn.data.batch import Batch, span_mask
 from amgn.data.example import Example
-from amgn.data.features import Features
-from amgn.data.nodes import Nodes
 from amgn.data.selection import Selection
-from amgn.decode import decode
-from amgn.explanation import Explanation
+from amgn.explain.explanation import Explanation
+from amgn.features.batch import Batch, span_mask
+from amgn.features.features import Features
+from amgn.features.nodes import Nodes
 from amgn.nn.attention import SpanPooling
 from amgn.nn.cascade import Cascade
 from amgn.nn.heads import EncoderHeads
@@ -22,6 +21,7 @@ from amgn.readers.amgn.chain import explain
 from amgn.readers.amgn.config import AMGNConfig
 from amgn.readers.amgn.reasoning import Attention, Reasoning
 from amgn.readers.base import finite
+from amgn.readers.decoding import decode
 from amgn.readers.joint import JointReader
 
 

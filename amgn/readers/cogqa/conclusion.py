@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from amgn.data.tokens import no_words
-from amgn.decode import Answer, assemble
-from amgn.explanation import Explanation, HeatMap
+from amgn.explain.explanation import Explanation, HeatMap
+from amgn.features.tokens import no_words
 from amgn.prediction import Quote, Step
 from amgn.readers.cogqa.graph import CognitiveGraph, Hop, choices
 from amgn.readers.cogqa.systems import FORMS, Verdict
+from amgn.readers.decoding import Answer, assemble
 from amgn.readers.passage import Passage, cite, count_dropped
 
 _NOTE = (
@@ -40,7 +40,7 @@ def conclude(graph: CognitiveGraph, nodes: Sequence[Node], verdict: Verdict) -> 
         raise no_words(example)
     # A candidate must beat "no span", unless none does.
     beating = [bool(node.margin > 0) for node in nodes]
-    odds = torch.where(
+    probs = torch.where(
         torch.tensor(beating if any(beating) else offered), verdict.answer, -torch.inf
     ).softmax(0)
     options = choices(example, pair)
@@ -49,19 +49,19 @@ def conclude(graph: CognitiveGraph, nodes: Sequence[Node], verdict: Verdict) -> 
 
     def opening(paragraph: int) -> Quote:
         passage = read[paragraph].passage
-        return Quote(**passage.places.sentence(passage.seen()[0]))
+        return Quote(**passage.spans.sentence(passage.seen()[0]))
 
     spans: list[tuple[Quote, float]] = []
     path: list[Hop] = []
     if form == "span":
-        best = nodes[int(odds.argmax())]
+        best = nodes[int(probs.argmax())]
         assert best.candidate
         answer = Answer(
-            best.candidate.text, float(forms.max() * odds.max()) * best.probability, best.candidate
+            best.candidate.text, float(forms.max() * probs.max()) * best.probability, best.candidate
         )
         path = graph.path_to(best.passage.index)
         chain = [Step(**vars(hop.span), kind="entity", weight=hop.probability) for hop in path]
-        chain.append(Step(**vars(best.candidate), kind="answer", weight=float(odds.max())))
+        chain.append(Step(**vars(best.candidate), kind="answer", weight=float(probs.max())))
         clues = path or [hop for hop in graph.hops if {hop.span.paragraph, hop.target} == set(pair)]
         spans = [*((hop.span, hop.probability) for hop in clues), (best.candidate, best.probability)]
     else:
@@ -80,18 +80,18 @@ def conclude(graph: CognitiveGraph, nodes: Sequence[Node], verdict: Verdict) -> 
         {(passage.index, s): None for passage in passages for s in passage.seen()},
         [hop.span for hop in graph.hops],
         _NOTE,
-        lambda: [_heat_map(graph, nodes, odds.tolist(), path)],
+        lambda: [_heat_map(graph, nodes, probs.tolist(), path)],
     )
 
 
 def _heat_map(
-    graph: CognitiveGraph, nodes: Sequence[Node], odds: Sequence[float], path: Sequence[Hop]
+    graph: CognitiveGraph, nodes: Sequence[Node], probs: Sequence[float], path: Sequence[Hop]
 ) -> HeatMap:
     titles = [graph.example.paragraphs[p].display_title for p in graph.nodes]
     hops = {(hop.span.paragraph, hop.target): hop.probability for hop in graph.hops}
-    offered = [(n, node.candidate.text) for n, node in enumerate(nodes) if node.candidate and odds[n]]
+    offered = [(n, node.candidate.text) for n, node in enumerate(nodes) if node.candidate and probs[n]]
     weights = [
-        [hops.get((i, j), 0.0) for j in graph.nodes] + [odds[n] * (n == row) for n, _ in offered]
+        [hops.get((i, j), 0.0) for j in graph.nodes] + [probs[n] * (n == row) for n, _ in offered]
         for row, i in enumerate(graph.nodes)
     ]
     columns = titles + [f"Answer: {text}" for _, text in offered]

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from amgn.data.example import Example
-from amgn.data.places import Places
-from amgn.data.titles import find_title, named_pair
+from amgn.features.named import named_pair
+from amgn.features.spans import TextSpans
 from amgn.prediction import Quote
+from amgn.text.titles import find_title
 
 
 class Hop(NamedTuple):
@@ -56,7 +57,7 @@ class CognitiveGraph:
     def prompt(self, paragraph: int) -> str:
         """What System 1 reads beside a paragraph: the question, then the clues that lead there."""
         spans = (hop.span for hop in self.hops if hop.target == paragraph)
-        clues = (Places(self.example, s.paragraph).sentence(s.sentence)["text"] for s in spans)
+        clues = (TextSpans(self.example, s.paragraph).sentence(s.sentence)["text"] for s in spans)
         return " ".join([self.example.question, *clues])
 
     def links(self) -> list[list[int]]:

@@ -7,15 +7,14 @@ from torch.nn import functional as F
 from transformers import PreTrainedConfig
 
 from amgn.config import GraphConfig
-from amgn.data.tokens import PairEncoder
-from amgn.decode import best_span
-from amgn.nn.masked import only_where
+from amgn.features.tokens import PairEncoder
+from amgn.nn.masked import mask_logits
 from amgn.nn.output import span_loss
 from amgn.nn.trainable import Trainable
-from amgn.readers.base import Answerer, Lesson, Reader
-from amgn.readers.cogqa.answer import CogQAAnswerer
+from amgn.readers.base import Answerer, DatasetSpec, Reader
 from amgn.readers.cogqa.config import CogQAConfig
-from amgn.readers.cogqa.rows import GraphRow, RowBatch, collate_rows, graph_row
+from amgn.readers.cogqa.data import GraphRow, RowBatch, collate_rows, graph_row
+from amgn.readers.cogqa.inference import CogQAAnswerer
 from amgn.readers.cogqa.systems import (
     FORMS,
     Extraction,
@@ -25,6 +24,7 @@ from amgn.readers.cogqa.systems import (
     Verdict,
     candidates,
 )
+from amgn.readers.decoding import best_span
 from amgn.readers.passage import NULL
 
 
@@ -68,7 +68,7 @@ class CogQAReader(Reader, Trainable):
         )
 
         right = _by_question(batch.answers[:, 0] != NULL, batch.present)
-        picking = -only_where(right, verdict.answer.log_softmax(1)).logsumexp(1)
+        picking = -mask_logits(right, verdict.answer.log_softmax(1)).logsumexp(1)
         by_form = [
             torch.where(right.any(1), picking, 0),
             F.binary_cross_entropy_with_logits(verdict.yes, batch.outcome.float(), reduction="none"),
@@ -78,9 +78,9 @@ class CogQAReader(Reader, Trainable):
         form = F.cross_entropy(verdict.form, batch.form, reduction="none")
         return reading.sum(1) / batch.present.sum(1) + reasoning + form
 
-    def lesson(self, part: str, tokenizer: Tokenizer) -> Lesson:
+    def dataset_spec(self, part: str, tokenizer: Tokenizer) -> DatasetSpec:
         encode = PairEncoder(tokenizer, self.config.max_length)
-        return Lesson(
+        return DatasetSpec(
             GraphRow, lambda example, _, chosen: [graph_row(encode, example, chosen)], collate_rows, None
         )
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 from amgn.config import ReaderConfig
 from amgn.nn import encoder
 from amgn.nn.fixed import fix_bias
-from amgn.nn.masked import masked_mean, only_where
+from amgn.nn.masked import mask_logits, masked_mean
 from amgn.readers.passage import NULL, PassageBatch
 
 FORMS = ("span", "yes or no", "choice")
@@ -88,9 +88,9 @@ class SystemTwo(nn.Module):
 
     def propagate(self, nodes: Tensor, edges: Tensor) -> Tensor:
         """(B, N, D) and (B, N, N), from row to column -> (B, N, D)."""
-        heard = (edges / edges.sum(1, keepdim=True).clamp(min=1)).mT.to(nodes.dtype)
+        aggregated = (edges / edges.sum(1, keepdim=True).clamp(min=1)).mT.to(nodes.dtype)
         for _ in range(_STEPS):
-            nodes = F.gelu(self.keep(nodes) + heard @ F.gelu(self.send(nodes)))
+            nodes = F.gelu(self.keep(nodes) + aggregated @ F.gelu(self.send(nodes)))
         return nodes
 
     def forward(self, graphs: GraphBatch) -> Verdict:
@@ -104,7 +104,7 @@ class SystemTwo(nn.Module):
         margin, rival = graphs.margins.gather(1, graphs.pair).unbind(1)
         return Verdict(
             form=self.form(masked_mean(graphs.paragraphs, graphs.present[:, None]))[:, 0].float(),
-            answer=only_where(graphs.present, self.answer(answers)[..., 0] + graphs.margins),
+            answer=mask_logits(graphs.present, self.answer(answers)[..., 0] + graphs.margins),
             yes=self.yes(torch.stack([one - other, other - one], 1)).mean(1)[:, 0].float(),
             first=self.first(one - other)[:, 0].float() + margin - rival,
         )

@@ -8,14 +8,14 @@ from torch.nn import functional as F
 from transformers import PreTrainedConfig
 
 from amgn.config import ReaderConfig
-from amgn.data.features import ANSWER_TYPES, NO_SPAN
+from amgn.features.features import ANSWER_TYPES, NO_SPAN
 from amgn.nn import encoder
 from amgn.nn.fixed import fix_bias
-from amgn.nn.masked import masked_mean, only_where
+from amgn.nn.masked import mask_logits, masked_mean
 from amgn.nn.output import span_loss
 from amgn.nn.trainable import Trainable
+from amgn.readers.decomprc.data import CoreBatch
 from amgn.readers.decomprc.pointers import POINTER_COUNT, ROUTES
-from amgn.readers.decomprc.rows import CoreBatch
 from amgn.readers.passage import NULL, PassageBatch
 
 
@@ -51,7 +51,7 @@ class Core(Trainable):
             *batch.span_logits(self.span(states)),
             self.answer_type(thinned[:, NULL]).float(),
             self.route(masked_mean(thinned, batch.allowed[:, None]))[:, 0].float(),
-            only_where(batch.allowed[:, None], self.pointers(thinned).mT),
+            mask_logits(batch.allowed[:, None], self.pointers(thinned).mT),
         )
 
     def forward(self, batch: CoreBatch) -> CoreOutput:

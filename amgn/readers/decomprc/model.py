@@ -9,17 +9,17 @@ from transformers import PreTrainedConfig
 
 from amgn.config import GraphConfig
 from amgn.data.example import Example
-from amgn.data.tokens import PairEncoder
-from amgn.locate import digest_files
-from amgn.metrics import score_question
-from amgn.readers.base import Answerer, Lesson, Reader
-from amgn.readers.decomprc.answer import Decomposer, DecompRCAnswerer
+from amgn.data.metrics import score_question
+from amgn.features.tokens import PairEncoder
+from amgn.readers.base import Answerer, DatasetSpec, Reader
 from amgn.readers.decomprc.config import DecompRCConfig
 from amgn.readers.decomprc.core import Core
+from amgn.readers.decomprc.data import CoreRow, collate_rows, pointer_row, reading_rows
+from amgn.readers.decomprc.inference import Decomposer, DecompRCAnswerer
 from amgn.readers.decomprc.labels import PACKAGED, read_decompositions
 from amgn.readers.decomprc.routes import Ask
-from amgn.readers.decomprc.rows import CoreRow, collate_rows, pointer_row, reading_rows
 from amgn.readers.decomprc.scorer import RouteRow, Scorer, collate_routes
+from amgn.utils.checksums import digest_files
 
 # It is tiny and starts from nothing, so an encoder's schedule would not move it.
 _SCORER_SCHEDULE = {"epochs": 15, "batch_size": 32, "learning_rate": 0.02, "head_learning_rate": None}
@@ -44,7 +44,7 @@ class DecompRCReader(Reader):
     def pretrained(self) -> list[nn.Module]:
         return self.core.pretrained()
 
-    def lesson(self, part: str, tokenizer: Tokenizer) -> Lesson:
+    def dataset_spec(self, part: str, tokenizer: Tokenizer) -> DatasetSpec:
         config, encode = self.config, PairEncoder(tokenizer, self.config.max_length)
         labels = read_decompositions(config.decompositions)
 
@@ -67,8 +67,8 @@ class DecompRCReader(Reader):
 
         settings = [config.model_dump(mode="json"), labels]
         if part == "core":
-            return Lesson(CoreRow, core_rows, collate_rows, settings)
-        return Lesson(RouteRow, scorer_rows, collate_routes, settings, _SCORER_SCHEDULE)
+            return DatasetSpec(CoreRow, core_rows, collate_rows, settings)
+        return DatasetSpec(RouteRow, scorer_rows, collate_routes, settings, _SCORER_SCHEDULE)
 
     def answerer(self, tokenizer: Tokenizer) -> Answerer:
         encode = PairEncoder(tokenizer, self.config.max_length)

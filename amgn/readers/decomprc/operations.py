@@ -3,10 +3,10 @@
 import re
 from difflib import SequenceMatcher
 
-from amgn.data.words import WORD
-from amgn.graph.mentions import MONTHS
-from amgn.metrics import answer_score
+from amgn.data.metrics import answer_score
 from amgn.readers.decomprc.plans import Plan
+from amgn.text.mentions import MONTHS
+from amgn.text.words import WORD
 
 _SMALL_NUMBERS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
 _SCALES = {"thousand": 1e3, "million": 1e6, "billion": 1e9}
@@ -38,8 +38,8 @@ def _say(truth: bool) -> str:
 def judge(plan: Plan, first: float, second: float) -> tuple[str, float]:
     """A logical operation's answer and probability, from the probabilities that each sub-answer is yes."""
     if plan.operation == "which is true":
-        odds = first * (1 - second), second * (1 - first)
-        return plan.entities[odds[1] > odds[0]], max(odds) / sum(odds) if any(odds) else 0.5
+        probs = first * (1 - second), second * (1 - first)
+        return plan.entities[probs[1] > probs[0]], max(probs) / sum(probs) if any(probs) else 0.5
     yes = first * second if plan.operation == "and" else 1 - (1 - first) * (1 - second)
     truths = first > 0.5, second > 0.5
     verdict = all(truths) if plan.operation == "and" else any(truths)

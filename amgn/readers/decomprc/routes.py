@@ -6,11 +6,11 @@ from itertools import product
 from typing import NamedTuple
 
 from amgn.data.example import Example
-from amgn.data.features import ANSWER_TYPES
-from amgn.data.titles import paragraph_named
-from amgn.decode import Answer
-from amgn.metrics import answer_score
+from amgn.data.metrics import answer_score
+from amgn.features.features import ANSWER_TYPES
+from amgn.features.named import paragraph_named
 from amgn.prediction import Quote, Step
+from amgn.readers.decoding import Answer
 from amgn.readers.decomprc.operations import compare, judge
 from amgn.readers.decomprc.plans import LOGICAL, plan
 from amgn.readers.decomprc.pointers import bridge_question, bridged_question, intersection_questions

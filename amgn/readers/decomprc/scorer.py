@@ -9,25 +9,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from amgn.data.features import ANSWER_TYPES
-from amgn.metrics import answer_score
+from amgn.data.metrics import answer_score
+from amgn.features.features import ANSWER_TYPES
 from amgn.nn.trainable import Trainable
 from amgn.readers.decomprc.plans import LOGICAL, is_polar
 from amgn.readers.decomprc.pointers import ROUTES
 from amgn.readers.decomprc.routes import Outcome
 
-CLUES = len(ROUTES) + 11
+FEATURES = len(ROUTES) + 11
 _HIDDEN = 8
 
 
 @dataclass
 class RouteRow:
-    clues: list[int]  # Each from 0 to 100.
+    features: list[int]  # Each from 0 to 100.
     f1: int = 0  # Of the route's answer, in percent.
 
 
 class RouteBatch(NamedTuple):
-    clues: Tensor  # (B, CLUES)
+    features: Tensor  # (B, FEATURES)
     f1: Tensor  # (B,)
 
 
@@ -39,7 +39,7 @@ def describe(question: str, route: str, prior: float, outcomes: Mapping[str, Out
     """`prior` is the probability that the question has this route's form."""
     answer, steps, operation = outcomes[route]
     others = [outcome.answer for name, outcome in outcomes.items() if name != route]
-    clues = [
+    features = [
         *(route == name for name in ROUTES),
         prior,
         answer.confidence,
@@ -53,27 +53,27 @@ def describe(question: str, route: str, prior: float, outcomes: Mapping[str, Out
         operation in LOGICAL,
         operation == "intersection",
     ]
-    return RouteRow([round(100 * clue) for clue in clues])
+    return RouteRow([round(100 * value) for value in features])
 
 
 def collate_routes(rows: Sequence[RouteRow], device: torch.device) -> RouteBatch:
-    clues, f1 = [row.clues for row in rows], [row.f1 for row in rows]
-    return RouteBatch(torch.tensor(clues, device=device), torch.tensor(f1, device=device))
+    features, f1 = [row.features for row in rows], [row.f1 for row in rows]
+    return RouteBatch(torch.tensor(features, device=device), torch.tensor(f1, device=device))
 
 
 class Scorer(Trainable):
     def __init__(self) -> None:
         super().__init__()
-        self.linear = nn.Linear(CLUES, 1)
-        self.mixed = nn.Sequential(nn.Linear(CLUES, _HIDDEN), nn.Tanh(), nn.Linear(_HIDDEN, 1, bias=False))
+        self.linear = nn.Linear(FEATURES, 1)
+        self.mixed = nn.Sequential(nn.Linear(FEATURES, _HIDDEN), nn.Tanh(), nn.Linear(_HIDDEN, 1, bias=False))
 
     def pretrained(self) -> list[nn.Module]:
         return []
 
     def forward(self, batch: RouteBatch) -> Tensor:
         """(B,): float32 logits of the expected F1."""
-        clues = (batch.clues / 50 - 1).to(self.linear.weight.dtype)
-        return (self.linear(clues) + self.mixed(clues))[:, 0].float()
+        features = (batch.features / 50 - 1).to(self.linear.weight.dtype)
+        return (self.linear(features) + self.mixed(features))[:, 0].float()
 
     def loss(self, output: Tensor, batch: RouteBatch) -> Tensor:
         """(B,)"""

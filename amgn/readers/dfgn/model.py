@@ -11,22 +11,22 @@ from torch.nn import functional as F
 from transformers import PreTrainedConfig
 
 from amgn.config import MAX_HOPS, CitingConfig, GraphConfig, Width
-from amgn.data.batch import Batch, span_mask
 from amgn.data.example import Example
-from amgn.data.featurize import Featurizer
-from amgn.data.nodes import Nodes
 from amgn.data.selection import Selection
-from amgn.decode import decode
-from amgn.explanation import Explanation, HeatMap
+from amgn.explain.explanation import Explanation, HeatMap
+from amgn.explain.walks import node_map, shown_entities, steps_along
+from amgn.features.batch import Batch, span_mask
+from amgn.features.featurize import Featurizer
+from amgn.features.nodes import Nodes
 from amgn.nn.cascade import BiLSTM, Cascade, span_ends
 from amgn.nn.heads import EncoderHeads
 from amgn.nn.output import ReaderOutput, joint_loss, reader_output, unbatch
 from amgn.prediction import Quote
 from amgn.readers.base import finite
+from amgn.readers.decoding import decode
+from amgn.readers.dfgn.data import EntityFeatures, breadth_first, entity_features, strongest_path
 from amgn.readers.dfgn.fusion import HEADS, FusionBlock, Layout
-from amgn.readers.dfgn.graph import EntityFeatures, breadth_first, entity_features, strongest_path
 from amgn.readers.joint import JointReader
-from amgn.walks import node_map, shown_entities, steps_along
 
 _NOTE = (
     "The path that carries the most to new entities, one step a hop. Each arrow gives an entity's soft mask "

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from amgn.nn.masked import masked_max, masked_softmax, only_where
+from amgn.nn.masked import mask_logits, masked_max, masked_softmax
 
 
 class Memory(NamedTuple):
@@ -61,7 +61,7 @@ class Extractor(nn.Module):
         wanted = F.linear(torch.cat([glimpse.to(state.dtype), state], -1), self.point_state)
         allowed = torch.cat([memory.real & ~taken, taken.any(1, keepdim=True)], 1)
         logits = (options + wanted[:, None]).tanh() @ self.point_score
-        return only_where(allowed, logits).log_softmax(1), attention.float()
+        return mask_logits(allowed, logits).log_softmax(1), attention.float()
 
     def forward(self, memory: Memory, gold: Tensor) -> tuple[Tensor, Tensor]:
         """Follow the likeliest remaining sentence of `gold`, (B, S) bool, and then the end.
@@ -70,17 +70,17 @@ class Extractor(nn.Module):
         """
         state, taken, count = self.start(memory), torch.zeros_like(gold), gold.sum(1)
         covered = torch.zeros_like(memory.question_mask, dtype=torch.float32)
-        likelihood = coverage = torch.zeros_like(count, dtype=torch.float32)
+        nll = coverage = torch.zeros_like(count, dtype=torch.float32)
         # At least two steps, so that the GRU has a gradient on every rank.
         for step in range(max(int(count.max()), 1) + 1):
             active = (step <= count) & (count > 0)
-            log_odds, attention = self.point(memory, state, taken)
+            log_probs, attention = self.point(memory, state, taken)
             wanted = torch.cat([gold & ~taken, (step >= count)[:, None]], 1)
-            best, choice = torch.where(wanted, log_odds, -torch.inf).max(1)
-            likelihood = likelihood - torch.where(active, best, 0)
+            best, choice = torch.where(wanted, log_probs, -torch.inf).max(1)
+            nll = nll - torch.where(active, best, 0)
             coverage = coverage + active * torch.minimum(covered, attention).sum(1)
             covered = covered + attention
 
             chosen = F.one_hot(choice, gold.shape[1] + 1)[:, :-1].bool()
             state, taken = self.advance(state, (memory.sentences * chosen[..., None]).sum(1)), taken | chosen
-        return likelihood, coverage
+        return nll, coverage

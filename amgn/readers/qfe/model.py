@@ -10,22 +10,22 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from amgn.config import GraphConfig, JointConfig, Positive
-from amgn.data.batch import Batch, span_mask
 from amgn.data.example import Example
-from amgn.data.features import Features
-from amgn.data.nodes import Nodes
 from amgn.data.selection import Selection
-from amgn.decode import answer_nodes, assemble, read_answer
-from amgn.explanation import Explanation, HeatMap, sentence_labels
+from amgn.explain.explanation import Explanation, HeatMap, sentence_labels
+from amgn.features.batch import Batch, span_mask
+from amgn.features.features import Features
+from amgn.features.nodes import Nodes
 from amgn.nn.cascade import BiLSTM, Cascade, span_ends
 from amgn.nn.heads import EncoderHeads
 from amgn.nn.masked import masked_mean
 from amgn.nn.output import ReaderOutput, answer_loss, reader_output, unbatch
 from amgn.prediction import Evidence, Step
 from amgn.readers.base import finite
+from amgn.readers.decoding import answer_nodes, assemble, read_answer
 from amgn.readers.joint import JointReader
 from amgn.readers.qfe.extractor import Extractor, Memory
-from amgn.readers.qfe.search import Extraction, inclusion, search
+from amgn.readers.qfe.inference import Extraction, inclusion, search
 
 _NOTE = (
     "The supporting sentences in the order that they were extracted. Each arrow gives the probability of "
@@ -73,13 +73,13 @@ class QFEReader(JointReader):
     def forward(self, batch: Batch) -> tuple[ReaderOutput, Tensor, Tensor]:
         """The answer's logits, and the extractor's two (B,) losses along the gold sentences."""
         output, memory = self._layers(batch)
-        likelihood, coverage = self.extractor(memory, batch.support == 1)
-        return output, likelihood, coverage
+        nll, coverage = self.extractor(memory, batch.support == 1)
+        return output, nll, coverage
 
     def loss(self, output: tuple[ReaderOutput, Tensor, Tensor], batch: Batch) -> Tensor:
         """(B,)"""
-        (logits, likelihood, coverage), config = output, self.config
-        evidence = likelihood + config.coverage_weight * coverage
+        (logits, nll, coverage), config = output, self.config
+        evidence = nll + config.coverage_weight * coverage
         return answer_loss(logits, batch) + config.support_weight * evidence
 
     def read(self, rows: Sequence[Features]) -> list[tuple[ReaderOutput, list[Extraction]]]:
@@ -105,8 +105,8 @@ class QFEReader(JointReader):
         cited = sorted({*best.sentences, *answer_nodes(nodes, answer)})
         evidence = [Evidence(**nodes.sentences[s], probability=support[s]) for s in cited]
         chain = tuple(
-            Step(**nodes.sentences[s], kind="sentence", weight=float(odds[s]))
-            for s, odds in zip(best.sentences, best.steps, strict=False)
+            Step(**nodes.sentences[s], kind="sentence", weight=float(probs[s]))
+            for s, probs in zip(best.sentences, best.steps, strict=False)
         )
         prediction = assemble(example, answer, evidence, (paragraph for paragraph, _ in keys), row.dropped)
         choices = HeatMap(
@@ -114,7 +114,7 @@ class QFEReader(JointReader):
             "What each step would take next",
             [f"Step {n + 1}" for n in range(len(best.steps))],
             [*sentence_labels(keys).values(), "Stop"],
-            [odds.tolist() for odds in best.steps],
+            [probs.tolist() for probs in best.steps],
             set(enumerate([*best.sentences, len(keys)])),
         )
         sentences = dict(zip(keys, support, strict=True))

@@ -1,5 +1,0 @@
-"""Users' own documents, as paragraphs to answer from."""
-
-from amgn.documents.collection import Collection
-
-__all__ = ["Collection"]

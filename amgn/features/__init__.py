@@ -1,0 +1,1 @@
+"""From an example to tensors: tokens, their alignment to the text, labels and batches."""

@@ -1,0 +1,137 @@
+"""Example and chosen paragraphs -> Features."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from amgn.config import GraphConfig
+from amgn.data.example import Example
+from amgn.features.alignment import TokenAlignment
+from amgn.features.features import NO_SPAN, UNLABELLED, Features
+from amgn.features.labels import answer_paragraphs, locate_answer
+from amgn.features.relevance import Relevance
+from amgn.features.tokens import PairEncoder, Tokens, no_words
+from amgn.graph.build import Entity, build_edges
+from amgn.text.mentions import MentionFinder
+from amgn.text.sentences import tame
+from amgn.text.words import Span
+
+
+@dataclass(frozen=True)
+class _Sentence:
+    alignment: TokenAlignment
+    index: int
+    chars: Span
+    tokens: range
+
+
+def _align(example: Example, chosen: Sequence[int], tokens: Tokens) -> list[TokenAlignment]:
+    return [
+        TokenAlignment(index, example.paragraphs[index], tokens, positions)
+        for index, positions in zip(chosen, tokens.paragraphs, strict=True)
+    ]
+
+
+def _sentences(alignments: Sequence[TokenAlignment]) -> list[_Sentence]:
+    found = []
+    for alignment in alignments:
+        for rank, (index, (start, end)) in enumerate(alignment.sentences.items()):
+            chars = (start if rank else 0, end)  # The title counts as part of the first sentence.
+            if tokens := alignment.tokens(*chars):
+                found.append(_Sentence(alignment, index, chars, tokens))
+    return found
+
+
+def _keep(example: Example, chosen: Sequence[int], homes: Sequence[_Sentence], cap: int) -> Sequence[int]:
+    """The positions of up to `cap` nodes, in order, given the sentence that each is in.
+
+    The paragraphs take turns to keep their most relevant sentences, so that none loses all its nodes.
+    """
+    if len(homes) <= cap:
+        return range(len(homes))
+    relevance = Relevance(example.question, [example.paragraphs[p] for p in chosen])
+    ranks = {p: relevance.ranks(example.paragraphs[p]) for p in chosen}
+    return sorted(
+        sorted(range(len(homes)), key=lambda n: ranks[homes[n].alignment.index][homes[n].index])[:cap]
+    )
+
+
+class Featurizer:
+    def __init__(self, tokenizer: Tokenizer, max_length: int, graph: GraphConfig) -> None:
+        self._encode = PairEncoder(tokenizer, max_length)
+        self._find_mentions = MentionFinder(graph.mentions)
+        self._graph = graph
+
+    def __call__(self, example: Example, chosen: Sequence[int]) -> Features:
+        """Read the paragraphs `chosen`, in that order. Targets are filled in if the example has labels."""
+        paragraphs = [example.paragraphs[i] for i in chosen]
+        tokens = self._encode(example.question, paragraphs)
+        alignments = _align(example, chosen, tokens)
+        visible = _sentences(alignments)
+        if not visible:
+            raise no_words(example)
+        sentences = visible
+        if len(visible) > self._graph.max_sentences:
+            # A sentence with no node could not be cited, and the heads would take it for a likely one.
+            kept = set(_keep(example, chosen, visible, self._graph.max_sentences))
+            tokens = tokens.without({t for i, s in enumerate(visible) if i not in kept for t in s.tokens})
+            alignments = _align(example, chosen, tokens)
+            sentences = _sentences(alignments)
+
+        texts = [s.alignment.text[slice(*s.chars)] for s in sentences]
+        titles = (paragraph.display_title for paragraph in paragraphs)
+        asked, *found = self._find_mentions(list(map(tame, [example.question, *texts])), titles)
+        mentions = [
+            (Entity(text[start:end], node), positions)
+            for node, (sentence, text, spans) in enumerate(zip(sentences, texts, found, strict=True))
+            for start, end in spans
+            if (positions := sentence.alignment.tokens(sentence.chars[0] + start, sentence.chars[0] + end))
+        ]
+        homes = [sentences[entity.sentence] for entity, _ in mentions]
+        entities = [mentions[i] for i in _keep(example, chosen, homes, self._graph.max_entities)]
+        edges = build_edges(
+            [entity for entity, _ in entities],
+            [s.alignment.index for s in sentences],
+            [example.question[start:end] for start, end in asked],
+            self._graph,
+        ).ravel()
+
+        token_paragraph = [-1] * len(tokens.ids)
+        for alignment in alignments:
+            token_paragraph[alignment.positions.start : alignment.positions.stop] = [alignment.index] * len(
+                alignment.positions
+            )
+        features = Features(
+            input_ids=tokens.ids,
+            type_ids=tokens.type_ids,
+            question=[tokens.question.start, tokens.question.stop],
+            token_paragraph=token_paragraph,
+            char_start=[start for start, _ in tokens.offsets],
+            char_end=[end for _, end in tokens.offsets],
+            entity_start=[positions.start for _, positions in entities],
+            entity_end=[positions.stop for _, positions in entities],
+            sentence_start=[s.tokens.start for s in sentences],
+            sentence_end=[s.tokens.stop for s in sentences],
+            sentence_index=[s.index for s in sentences],
+            edge_cells=np.flatnonzero(edges).tolist(),
+            edge_bits=edges[edges != 0].tolist(),
+            dropped=[
+                tokens.dropped,
+                sum(len(alignment.sentences) for alignment in alignments) - len(visible),
+                len(visible) - len(sentences),
+                len(mentions) - len(entities),
+                0,
+                0,
+            ],
+        )
+        if example.labels:
+            facts, nodes = set(example.labels.facts), [s.alignment.cite(s.index) for s in sentences]
+            features.support = [int(node in facts) if facts else UNLABELLED for node in nodes]
+            gold = answer_paragraphs(example)
+            features.answer = locate_answer(
+                example.labels, [alignment for alignment in alignments if alignment.index in gold]
+            )
+            features.dropped[-2:] = int(features.answer[:2] == [0, NO_SPAN]), len(facts - set(nodes))
+        return features

@@ -1,0 +1,91 @@
+"""What to keep of a question or a paragraph when there is no room for all of it."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from amgn.data.example import Paragraph
+from amgn.text.words import QUESTION_WORD, stems
+
+# Chosen on HotpotQA's training split. Of half a long paragraph, this keeps 93% of the supporting sentences,
+# where its first half has 70%.
+_OPENING = 2.0  # A first sentence says what its paragraph is about.
+_OWN_TITLE = 0.3
+SLIGHT = 0.25  # A piece below this has nothing of the question, or only what most of its paragraph has.
+
+_SENTENCE = re.compile(r"\S.*?(?:[.?!](?=\s)|$)")
+_ASKS = re.compile(rf"\b{QUESTION_WORD}\b", re.IGNORECASE)
+
+
+class Piece(NamedTuple):
+    """A sentence, or part of a long one. Pieces sort in the order of the text."""
+
+    start: int  # Its first character.
+    relevance: float
+
+
+def _parts(text: str, start: int, end: int, width: int) -> list[tuple[int, str]]:
+    """`text[start:end]` in about equal parts of up to `width` characters, each with its start."""
+    parts = []
+    while end - start > width:
+        even = start + (end - start) // -(-(end - start) // width)
+        stop = text.rfind(" ", start, even) + 1 or even
+        parts.append((start, text[start:stop]))
+        start = stop
+    return [*parts, (start, text[start:end])]
+
+
+class Relevance:
+    """How much the sentences of some paragraphs bear on a question.
+
+    A sentence gains by the question's words, and by naming another of the paragraphs, which is how a first
+    hop leads to the second. A word counts for less the more of the paragraph's sentences have it.
+    """
+
+    def __init__(self, question: str, paragraphs: Sequence[Paragraph]) -> None:
+        self._asked = stems(question)
+        self._titles = set().union(*(stems(paragraph.display_title) for paragraph in paragraphs))
+
+    def _score(self, paragraph: Paragraph, texts: Sequence[str]) -> list[float]:
+        own = stems(paragraph.display_title)
+        weights = dict.fromkeys(self._asked | self._titles, 1.0) | dict.fromkeys(own, _OWN_TITLE)
+        found = [sorted(stems(text) & weights.keys()) for text in texts]
+        counts = Counter(word for words in found for word in words)
+        scores = [sum(weights[word] / counts[word] ** 0.5 for word in words) for words in found]
+        return [scores[0] + _OPENING, *scores[1:]] if scores else []
+
+    def ranks(self, paragraph: Paragraph) -> dict[int, int]:
+        """Each non-blank sentence's rank, by its index. The first has 0, since the title goes with it."""
+        indices = list(paragraph.layout()[1])
+        scores = self._score(paragraph, [paragraph.sentences[index] for index in indices])
+        return {
+            indices[i]: rank
+            for rank, i in enumerate(sorted(range(len(scores)), key=lambda i: (i > 0, -scores[i])))
+        }
+
+    def pieces(self, paragraph: Paragraph, width: int) -> list[Piece]:
+        """Of the `layout()` text, each of up to `width` characters. The title's start is kept first."""
+        text, sentences = paragraph.layout()
+        body = [part for span in sentences.values() for part in _parts(text, *span, width)]
+        scores = self._score(paragraph, [words for _, words in body])
+        title = _parts(text, 0, body[0][0] if body else len(text), width)
+        return [
+            *(
+                Piece(start, SLIGHT + len(stems(words) & self._asked) if start else float("inf"))
+                for start, words in title
+            ),
+            *(Piece(start, score) for (start, _), score in zip(body, scores, strict=True)),
+        ]
+
+
+def question_pieces(question: str, paragraphs: Sequence[Paragraph], width: int) -> list[Piece]:
+    """Of up to `width` characters. What asks is kept first, then what shares words with the paragraphs."""
+    known = set().union(*(stems(paragraph.layout()[0]) for paragraph in paragraphs))
+    pieces = []
+    for sentence in _SENTENCE.finditer(question):
+        for start, words in _parts(question, *sentence.span(), width):
+            asks = sentence[0].endswith("?") + ("?" in words) + bool(_ASKS.search(words))
+            shared = len(stems(words) & known)
+            pieces.append(Piece(start, asks + 2 * shared / (shared + 2)))
+    return pieces

@@ -1,0 +1,145 @@
+"""Logits -> an answer in the original text, and its supporting facts."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from amgn.config import CitingConfig
+from amgn.data.example import Example
+from amgn.features.features import ANSWER_TYPES
+from amgn.features.nodes import Nodes
+from amgn.features.spans import TextSpans
+from amgn.nn.output import ReaderOutput
+from amgn.prediction import Evidence, Prediction, Quote
+from amgn.text.words import wants_span
+
+Pairs = Mapping[frozenset[int], float]
+
+_TINY = 1e-12
+# Start and end logits are blind to length, and could join the start of one answer to the end of another.
+# Each of its first few words costs a little, and the rest nothing, so that a long name or list stays whole.
+_WORD_COST, _COSTLY_WORDS = 0.1, 6
+
+
+class Answer(NamedTuple):
+    text: str
+    confidence: float
+    source: Quote | None
+
+
+def decode(
+    nodes: Nodes, output: ReaderOutput, config: CitingConfig, pairs: Pairs | None = None
+) -> Prediction:
+    """`output` is one question's: (L,), (L,), (3,), (S,), with any padding. `pairs` are the selector's."""
+    answer = read_answer(nodes, output, config.max_answer_tokens)
+    paragraphs = [sentence["paragraph"] for sentence in nodes.sentences]
+    logits, source = output.support[: len(paragraphs)], answer.source
+    probabilities = logits.sigmoid().tolist()
+    fitting = {pair: prob for pair, prob in (pairs or {}).items() if not source or source.paragraph in pair}
+    cited = _cite(logits.tolist(), probabilities, paragraphs, answer_nodes(nodes, answer), config, fitting)
+    evidence = [Evidence(**nodes.sentences[s], probability=probabilities[s]) for s in cited]
+    return assemble(nodes.example, answer, evidence, paragraphs, nodes.features.dropped)
+
+
+def answer_sentences(example: Example, source: Quote) -> list[tuple[int, int]]:
+    """The paragraph and index of each sentence that a span was taken from."""
+    indices = TextSpans(example, source.paragraph).sentences_under(
+        source.start, source.start + len(source.text)
+    )
+    return [(source.paragraph, index) for index in indices]
+
+
+def answer_nodes(nodes: Nodes, answer: Answer) -> list[int]:
+    """The sentence nodes that the answer was taken from, which are always cited."""
+    wanted = answer_sentences(nodes.example, answer.source) if answer.source else []
+    return [node for node, key in enumerate(nodes.sentence_keys()) if key in wanted]
+
+
+def assemble(
+    example: Example,
+    answer: Answer,
+    evidence: Sequence[Evidence],
+    read: Iterable[int],
+    dropped: Iterable[int],
+) -> Prediction:
+    """`read` are the paragraphs that the reader saw."""
+    indices = tuple(dict.fromkeys(read))
+    return Prediction(
+        id=example.id,
+        answer=answer.text,
+        supporting_facts=tuple(
+            dict.fromkeys(example.paragraphs[e.paragraph].cite(e.sentence) for e in evidence)
+        ),
+        paragraphs=tuple(example.paragraphs[p].title for p in indices),
+        dropped=tuple(dropped),
+        paragraph_indices=indices,
+        confidence=answer.confidence,
+        evidence=tuple(evidence),
+        source=answer.source,
+    )
+
+
+def read_answer(nodes: Nodes, output: ReaderOutput, max_words: int) -> Answer:
+    kinds = output.answer_type.softmax(0)
+    if (kind := ANSWER_TYPES[int(kinds.argmax())]) != "span" and not wants_span(nodes.example.question):
+        return Answer(kind, float(kinds.max()), None)
+    first, last = best_span(torch.tensor(nodes.word_numbers()), output.start, output.end, max_words)
+    source = Quote(**nodes.span(first, last))
+    prob = span_probability(output.start, output.end, first, last)
+    return Answer(source.text, float(kinds[0]) * prob, source)
+
+
+def span_probability(start: Tensor, end: Tensor, first: int, last: int) -> float:
+    """Of (L,) logits."""
+    return float(start.softmax(0)[first] * end.softmax(0)[last])
+
+
+def best_span(words: Tensor, start: Tensor, end: Tensor, max_words: int) -> tuple[int, int]:
+    """The first and last token of the best span of up to `max_words` words.
+
+    `words` is (L,), as `number_words` gives them. The logits are (L,), with any padding.
+    """
+    first, numbers = torch.arange(len(words))[:, None], words.cummax(0).values
+    stops = torch.searchsorted(numbers, words + min(max_words, len(words)))[:, None]
+    last = (first + torch.arange(max(int((stops - first).max()), 1))).clamp(max=len(words) - 1)
+    allowed = (words[first] >= 0) & (words[last] >= 0) & (last < stops)
+    scores = start[first] + end[last] - _WORD_COST * (words[last] - words[first]).clamp(max=_COSTLY_WORDS)
+    best = int(torch.where(allowed, scores, -torch.inf).argmax())
+    return best // last.shape[1], int(last.flatten()[best])
+
+
+def _cite(
+    logits: list[float],
+    probabilities: list[float],
+    paragraphs: list[int],
+    answering: list[int],
+    config: CitingConfig,
+    pairs: Pairs,
+) -> list[int]:
+    """The sentence nodes over the threshold, and always the best one and those `answering`.
+
+    With `cited_paragraphs`, exactly that many paragraphs are cited: each by at least its best sentence.
+    If that is two, a selector that scores pairs has a say in which, among `pairs`.
+    """
+    best: dict[int, int] = {}
+    for node in sorted(range(len(paragraphs)), key=lambda node: -logits[node]):
+        best.setdefault(paragraphs[node], node)
+    # The answer's paragraph is among those cited.
+    homes = [paragraphs[node] for node in answering] if config.cited_paragraphs else []
+    allowed = list(dict.fromkeys([*homes, *best]))[: config.cited_paragraphs]
+    votes = {
+        pair: math.log(probability + _TINY) + sum(logits[best[p]] for p in pair)
+        for pair, probability in pairs.items()
+        if pair <= best.keys()
+    }
+    if config.cited_paragraphs == 2 and votes:
+        allowed = list(max(votes, key=votes.__getitem__))
+    certain = [best[p] for p in allowed[: config.cited_paragraphs or 1]] + answering
+    return [
+        node
+        for node, probability in enumerate(probabilities)
+        if node in certain or (probability > config.support_threshold and paragraphs[node] in allowed)
+    ]

@@ -1,0 +1,1 @@
+"""Users' files, each read by its format into blocks of text under headings."""

@@ -1,0 +1,139 @@
+"""CSV and JSON -> a block for each row or record."""
+
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from io import StringIO
+from itertools import chain, islice
+from typing import Any
+
+from amgn.errors import UserError
+from amgn.retrieval.documents.blocks import MAX_DEPTH, Block, Outline, too_deep
+from amgn.retrieval.documents.tables import Cell, Table
+
+_TITLE = "title"
+# Fields that hold running text, which needs no name before it.
+_PROSE = frozenset({"text", "content", "contents", "body", "passage", "paragraph_text", "sentences"})
+
+_SAMPLE_LINES, _SAMPLE_CHARS = 50, 100_000
+_EXCEL_SEPARATOR = re.compile(r"\A\"?sep=.\"?$", re.MULTILINE)
+_BETWEEN_RECORDS = re.compile(r"[\s,\[\]\ufeff]*")
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+
+csv.field_size_limit(2**31 - 1)  # It has no setting for one reader. A file's size is limited instead.
+
+
+def _rows(text: str, delimiter: str) -> Iterator[tuple[list[str], int]]:
+    """Those that are not empty, without their last empty cells, each with its line."""
+    # The added line makes an empty row, unless a quotation is still open.
+    reader, line, row = csv.reader(chain(StringIO(text), ["\n"]), delimiter=delimiter), 1, list[str]()
+    try:
+        for row in reader:
+            if width := max((at for at, cell in enumerate(row, 1) if cell.strip()), default=0):
+                yield row[:width], line
+            start, line = line, reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"line {line} is not valid CSV: {error}") from None
+    if row:
+        raise UserError(f"a quotation mark in the row at line {start} is never closed")
+
+
+def _layout(text: str, delimiters: str) -> tuple[str, int]:
+    """The delimiter that splits most of the first lines alike, and into how many cells."""
+    lines = [line[:_SAMPLE_CHARS] for line in islice(StringIO(text), _SAMPLE_LINES)]
+    best = 0, 1, delimiters[0]
+    for delimiter in delimiters:
+        widths = Counter(
+            len(row) for line in lines for row in csv.reader([line], delimiter=delimiter) if len(row) > 1
+        )
+        best = max(
+            best, *((count, width, delimiter) for width, count in widths.items()), best, key=lambda b: b[0]
+        )
+    return best[2], best[1]
+
+
+def csv_blocks(text: str, delimiters: str = ",;\t|") -> Iterator[Block]:
+    """The header is the first row of over half the table's width. Rows above it are the table's headings."""
+    text = _EXCEL_SEPARATOR.sub("", text)
+    delimiter, width = _layout(text, delimiters)
+    outline, rows = Outline(), _rows(text, delimiter)
+    header: list[str] = []
+    for row, line in rows:
+        if len(row) > min(width / 2, 2):
+            header = row
+            break
+        outline.heading(" ".join(row), line, level=line)
+    names = [name.strip().lower() for name in header]
+    title = names.index(_TITLE) if _TITLE in names else None
+    table = Table(outline)
+    if header:
+        table.name_columns(
+            [Cell("" if name.strip().lower() in (_TITLE, *_PROSE) else name) for name in header], line
+        )
+    for row, line in rows:
+        if title is not None:
+            outline.heading("".join(row[title : title + 1]), line, level=1, scope=1)
+        table.add_row([Cell("" if at == title else cell) for at, cell in enumerate(row)], line)
+        outline.end_block()
+        yield from outline.take()
+    outline.end_sections(scope=1)
+    table.end()
+    yield from outline.finish()
+
+
+class _Object(list[tuple[str, Any]]):
+    """A JSON object's fields. A dict would keep only the last of those with one name."""
+
+
+def _say(value: Any, line: int, depth: int = 1) -> str:
+    """A JSON value as text. Numbers are already text, as the file spells them."""
+    if isinstance(value, str):
+        return _HALF_CHARACTER.sub("\ufffd", value)
+    if not isinstance(value, list):
+        return "" if value is None else json.dumps(value)
+    if depth > MAX_DEPTH:
+        raise too_deep(line)
+    items = []
+    for name, item in value if isinstance(value, _Object) else (("", item) for item in value):
+        if text := _say(item, line, depth + 1):
+            text = f"({text})" if isinstance(item, _Object) else text
+            items.append(f"{_say(name, line)}: {text}" if name else text)
+    return ("; " if isinstance(value, _Object) else ", ").join(items)
+
+
+def _add_record(outline: Outline, record: Any, line: int) -> None:
+    fields = record if isinstance(record, _Object) else [("text", record)]
+    titles = [value for name, value in fields if name.lower() == _TITLE]
+    outline.heading(_say(titles, line), line, level=1)
+    for name, value in fields:
+        if name.lower() in _PROSE:
+            for part in value if type(value) is list else [value]:
+                outline.add(_say(part, line), line)
+    outline.add(
+        _say(_Object(field for field in fields if field[0].lower() not in (_TITLE, *_PROSE)), line), line
+    )
+
+
+def json_blocks(text: str) -> Iterator[Block]:
+    """From JSON Lines, or from an array of records."""
+    decoder = json.JSONDecoder(
+        object_pairs_hook=_Object,
+        parse_int=str,
+        parse_float=str,
+        parse_constant=lambda name: None if name == "NaN" else name,  # pandas' missing value.
+        strict=False,
+    )
+    outline, line, start, end = Outline(), 1, 0, 0
+    while (between := _BETWEEN_RECORDS.match(text, end)) and between.end() < len(text):
+        line, start = line + text.count("\n", start, between.end()), between.end()
+        try:
+            record, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise UserError(f"the record at line {line} is not valid JSON: {error}") from None
+        except RecursionError:
+            raise too_deep(line) from None
+        _add_record(outline, record, line)
+        yield from outline.take()
+    yield from outline.finish()

@@ -1,0 +1,1 @@
+"""A saved model: its settings, its folder and where to find it."""

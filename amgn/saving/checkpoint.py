@@ -1,0 +1,126 @@
+"""The saved model: JSON settings, safetensors weights and tokenizers. Nothing is pickled.
+
+config.json                  format version and `ModelConfig`; written last, so it marks a whole model
+model.safetensors            "selector.*" and "reader.*"
+selector/, reader/           each encoder's Hugging Face configuration and tokenizer
+
+A safetensors file's metadata has its own checksum, and a model's also has those of its tokenizers.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from amgn.config import describe
+from amgn.errors import UserError
+from amgn.nn.lora import saved_state
+from amgn.saving.locate import MODEL_FILES
+from amgn.saving.model_config import ModelConfig
+from amgn.utils import pretrained
+from amgn.utils.atomic import atomic_path, write_text
+from amgn.utils.checksums import checksum_bytes, checksum_file
+from amgn.utils.json_text import load_object
+
+FORMAT_VERSION = 3
+_READABLE = (1, 2, 3)  # Each only adds settings, whose defaults are what the earlier ones meant.
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+
+_CHECKSUM = "checksum"
+_TOKENIZERS = ("selector/tokenizer.json", "reader/tokenizer.json")
+
+
+def _checksum(names: Iterable[str], get: Callable[[str], Tensor], metadata: Mapping[str, str]) -> str:
+    def summary(tensor: Tensor) -> list[object]:
+        content = tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy()
+        return [str(tensor.dtype), list(tensor.shape), checksum_bytes(content.data)]
+
+    summaries = {name: summary(get(name)) for name in names}
+    return checksum_bytes(json.dumps([summaries, metadata], sort_keys=True).encode())
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    checksum = _checksum(tensors, tensors.__getitem__, metadata or {})
+    with atomic_path(path) as partial:
+        try:
+            save_file(dict(tensors), partial, {**(metadata or {}), _CHECKSUM: checksum})
+        except SafetensorError as error:
+            raise UserError(f"cannot write {path}: {error}") from None
+
+
+def verify_tensors(path: Path) -> dict[str, str]:
+    """Refuse a damaged file, and return its metadata. One without a checksum is only checked for its form."""
+    try:
+        with safe_open(path, framework="pt") as file:
+            metadata = dict(file.metadata() or {})
+            stated = metadata.pop(_CHECKSUM, None)
+            if stated is not None and stated != _checksum(file.keys(), file.get_tensor, metadata):
+                raise UserError(f"{path} is damaged: its checksum does not match")
+    except (SafetensorError, RuntimeError) as error:
+        raise UserError(f"{path} is damaged: {error}") from None
+    return metadata
+
+
+def save_model(folder: Path, config: ModelConfig, weights: Mapping[str, Tensor]) -> None:
+    """Complete a folder that already holds selector/ and reader/."""
+    save_tensors(folder / WEIGHTS, weights, {name: checksum_file(folder / name) for name in _TOKENIZERS})
+    settings = config.model_dump(mode="json", include=set(ModelConfig.model_fields))
+    write_text(folder / CONFIG, json.dumps({"format_version": FORMAT_VERSION, **settings}, indent=2) + "\n")
+
+
+def load_config(folder: Path) -> ModelConfig:
+    """A model's settings, once all its parts are known to be there and whole."""
+    config = _load_settings(folder)
+    if absent := [name for name in MODEL_FILES if not (folder / name).is_file()]:
+        raise UserError(f"the model {folder} lacks {', '.join(absent)}")
+    stated = verify_tensors(folder / WEIGHTS)
+    for name in _TOKENIZERS:
+        if name in stated and stated[name] != checksum_file(folder / name):
+            raise UserError(f"{folder / name} is damaged, or is not the one that the model was trained with")
+    return config
+
+
+def _load_settings(folder: Path) -> ModelConfig:
+    path = folder / CONFIG
+    if not path.is_file():
+        raise UserError(
+            f"{folder} is not a finished model: it has no {CONFIG}. Pass the --out of amgn-train."
+        )
+    settings = load_object(path)
+    version = settings.pop("format_version", None)
+    if version is None:
+        raise UserError(f"{folder} is not an amgn model: {CONFIG} has no format_version")
+    if version not in _READABLE:
+        raise UserError(
+            f"{folder} has format {version!r}, and this amgn reads up to {FORMAT_VERSION}. Upgrade amgn."
+        )
+    if absent := [name for name in ModelConfig.model_fields if name not in settings]:
+        raise UserError(f"{path} is damaged: it has no settings for {', '.join(absent)}")
+    try:
+        return ModelConfig.model_validate(settings)
+    except ValidationError as error:
+        raise UserError(f"{path}: {describe(error)}") from None
+
+
+def load_architecture(folder: Path) -> PreTrainedConfig:
+    return pretrained.load_config(folder)
+
+
+def load_weights(module: nn.Module, path: Path, prefix: str) -> None:
+    try:
+        with safe_open(path, framework="pt") as file:
+            names = [name for name in list(file.keys()) if name.startswith(prefix)]
+            learnt = saved_state(module)
+            frozen = {name: value for name, value in module.state_dict().items() if name not in learnt}
+            module.load_state_dict(
+                frozen | {name.removeprefix(prefix): file.get_tensor(name) for name in names}
+            )
+    except (SafetensorError, RuntimeError) as error:
+        raise UserError(f"{path} is damaged, or does not fit the model's settings: {error}") from None

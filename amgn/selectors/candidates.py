@@ -1,0 +1,100 @@
+"""What the selectors see of a question: its paragraphs singly, or all of them together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from amgn.data.example import Example
+from amgn.features.batch import TokenBatch, collate_tokens, span_mask
+from amgn.features.tokens import PairEncoder
+from amgn.selectors.lexical import LINK_FEATURES, OWN_FEATURES, LexicalFeatures
+
+
+@dataclass
+class Pair:
+    """The question and one paragraph."""
+
+    input_ids: list[int]
+    type_ids: list[int]
+    question: list[int]  # Its span.
+    relevant: int = 0
+
+
+@dataclass
+class Candidates:
+    """P pairs of one question, end to end, with their lexical features."""
+
+    input_ids: list[int]
+    type_ids: list[int]
+    lengths: list[int]
+    question: list[int]  # (P, 2)
+    own: list[int]  # (P, OWN_FEATURES)
+    links: list[int]  # (P, P, LINK_FEATURES)
+    relevant: list[int]
+
+
+class PairBatch(NamedTuple):
+    tokens: TokenBatch
+    question_mask: Tensor  # (B, L) bool
+    relevant: Tensor  # (B,)
+
+
+class CandidateBatch(NamedTuple):
+    pairs: PairBatch  # One row for each true cell of `present`.
+    own: Tensor  # (rows, OWN_FEATURES)
+    present: Tensor  # (B, P) bool
+    links: Tensor  # (B, P, P, LINK_FEATURES)
+
+
+def encode_pairs(encode: PairEncoder, example: Example, chosen: Sequence[int]) -> list[Pair]:
+    gold = set(example.gold())
+    encoded = encode.each(example.question, [example.paragraphs[index] for index in chosen])
+    return [
+        Pair(tokens.ids, tokens.type_ids, [tokens.question.start, tokens.question.stop], int(index in gold))
+        for index, tokens in zip(chosen, encoded, strict=True)
+    ]
+
+
+def encode_candidates(encode: PairEncoder, example: Example, chosen: Sequence[int]) -> list[Candidates]:
+    if not chosen:
+        return []
+    chosen = example.distinct(chosen)
+    pairs = encode_pairs(encode, example, chosen)
+    lexical = LexicalFeatures(example.question, [example.paragraphs[i] for i in chosen])
+    slots = range(len(chosen))
+    row = Candidates(
+        input_ids=[token for pair in pairs for token in pair.input_ids],
+        type_ids=[kind for pair in pairs for kind in pair.type_ids],
+        lengths=[len(pair.input_ids) for pair in pairs],
+        question=[edge for pair in pairs for edge in pair.question],
+        own=[value for i in slots for value in lexical.own(i)],
+        links=[value for i in slots for j in slots for value in lexical.link(i, j)],
+        relevant=[pair.relevant for pair in pairs],
+    )
+    return [row]
+
+
+def collate_pairs(rows: Sequence[Pair], device: torch.device) -> PairBatch:
+    tokens = collate_tokens([row.input_ids for row in rows], [row.type_ids for row in rows], device)
+    question = span_mask(torch.tensor([row.question for row in rows], device=device), tokens.mask.shape[1])
+    return PairBatch(tokens, question, torch.tensor([row.relevant for row in rows], device=device))
+
+
+def collate_candidates(rows: Sequence[Candidates], device: torch.device) -> CandidateBatch:
+    most = max(len(row.lengths) for row in rows)
+    present = torch.zeros(len(rows), most, dtype=torch.bool)
+    links = torch.zeros(len(rows), most, most, LINK_FEATURES, dtype=torch.long)
+    pairs = []
+    for b, row in enumerate(rows):
+        count, start = len(row.lengths), 0
+        present[b, :count] = True
+        links[b, :count, :count] = torch.tensor(row.links).view(count, count, LINK_FEATURES)
+        for i, length in enumerate(row.lengths):
+            part = slice(start, start := start + length)
+            span = row.question[2 * i : 2 * i + 2]
+            pairs.append(Pair(row.input_ids[part], row.type_ids[part], span, row.relevant[i]))
+    own = torch.tensor([value for row in rows for value in row.own]).view(-1, OWN_FEATURES)
+    return CandidateBatch(collate_pairs(pairs, device), own.to(device), present.to(device), links.to(device))

@@ -1,0 +1,141 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from amgn.data.records import parse_unlabelled
+from amgn.features.nodes import Nodes
+from amgn.nn.output import ReaderOutput
+from amgn.readers.amgn.config import AMGNConfig
+from amgn.readers.decoding import decode
+from amgn.text.spaces import is_blank
+from tests import samples
+
+CONTEXT = [
+    ["A &amp; B", ["It is 5\xa0km.", "", " Far."]],
+    ["Rome", ["Rome is old."]],
+    ["Paris", ["Paris is big."]],
+]
+
+
+def prepared(context, question="Is it?"):
+    example = parse_unlabelled("id", {"question": question, "context": context})
+    features = samples.featurizer()(example, example.readable())
+    length = len(features.input_ids)
+    return (
+        example,
+        features,
+        ReaderOutput(torch.zeros(length), torch.zeros(length), torch.eye(3)[0], torch.zeros(30)),
+    )
+
+
+def test_the_answer_and_the_titles_are_the_files_own_text():
+    example, features, output = prepared(CONTEXT)
+    text = example.paragraphs[0].layout()[0]
+    output.start[features.char_end.index(text.index("5") + 1)] = 9
+    output.end[features.char_end.index(text.index("km") + 2)] = 9
+    output.start[1] = output.end[1] = 50  # In the question.
+    output.support[0] = 1
+    prediction = decode(Nodes(example, features), output, AMGNConfig())
+    assert (prediction.answer, prediction.supporting_facts) == ("5\xa0km", (("A &amp; B", 0),))
+    assert (
+        decode(Nodes(example, features), output._replace(answer_type=torch.eye(3)[2]), AMGNConfig()).answer
+        == "no"
+    )
+
+
+def test_a_span_keeps_to_one_paragraph_and_to_its_length():
+    example, features, output = prepared(CONTEXT)
+    first = features.token_paragraph.index(1)
+    output.start[first - 1], output.end[first], output.start[first], output.end[first + 3] = 9, 9, 5, 10
+    assert decode(Nodes(example, features), output, AMGNConfig(max_answer_tokens=3)).answer == "Rome: Rome is"
+    assert decode(Nodes(example, features), output, AMGNConfig(max_answer_tokens=1)).answer == "Rome"
+
+
+@pytest.mark.parametrize(
+    ("logits", "paragraphs", "expected"),
+    [
+        ([-3, -2, -1, -4], None, [("Rome", 0)]),
+        ([1, 2, -1, 3], None, [("A &amp; B", 0), ("A &amp; B", 2), ("Paris", 0)]),
+        ([1, 2, -1, -3], 2, [("A &amp; B", 0), ("A &amp; B", 2), ("Rome", 0)]),
+        ([-1, 3, 1, 2], 2, [("A &amp; B", 2), ("Paris", 0)]),
+    ],
+)
+def test_which_sentences_are_cited(logits, paragraphs, expected):
+    example, features, output = prepared(CONTEXT)
+    output.support[:4] = torch.tensor(logits)
+    output = output._replace(answer_type=torch.eye(3)[1])  # "yes" has no sentence of its own.
+    assert (
+        list(
+            decode(Nodes(example, features), output, AMGNConfig(cited_paragraphs=paragraphs)).supporting_facts
+        )
+        == expected
+    )
+
+
+@given(context=samples.messy_context, seed=st.integers(0, 99))
+def test_any_logits_give_real_text_and_real_sentences(context, seed):
+    torch.manual_seed(seed)
+    example, features, output = prepared(context)
+    output = output._replace(
+        **{name: torch.randn_like(getattr(output, name)) - 2 for name in ("start", "end", "support")}
+    )
+    prediction = decode(Nodes(example, features), output, AMGNConfig())
+    assert prediction.answer and any(prediction.answer in p.layout()[0] for p in example.paragraphs)
+    real = {
+        (title, i) for title, sentences in context for i, text in enumerate(sentences) if not is_blank(text)
+    }
+    assert prediction.supporting_facts and set(prediction.supporting_facts) <= real
+
+
+def test_the_selectors_pairs_share_the_vote_and_the_answers_paragraph_is_cited():
+    example, features, output = prepared(CONTEXT)
+    output.support[:4] = torch.tensor([1.0, -1, 2, 3])
+    pairs = {frozenset({0, 1}): 0.9, frozenset({1, 2}): 0.01, frozenset({0, 2}): 0.09}
+
+    def cited(answer_paragraph):
+        peak = 9 * (torch.arange(len(output.start)) == features.token_paragraph.index(answer_paragraph) + 1)
+        answered = output._replace(start=peak.float(), end=peak.float())
+        prediction = decode(Nodes(example, features), answered, AMGNConfig(cited_paragraphs=2), pairs)
+        return [evidence.paragraph for evidence in prediction.evidence]
+
+    assert (cited(1), cited(2)) == ([0, 1], [0, 2])
+
+
+def pointing(features, text, first, last):
+    """Logits for the tokens that hold these two characters of the first paragraph's `text`."""
+    tokens = list(zip(features.token_paragraph, features.char_start, features.char_end, strict=True))
+    return {
+        name: 20 * torch.tensor([float(p == 0 and start <= text.index(at) < end) for p, start, end in tokens])
+        for name, at in (("start", first), ("end", last))
+    }
+
+
+def test_an_answer_is_whole_words_however_many_tokens_they_are():
+    key = "7f3a9c1e42bd4e07a6d193c5e8f0b27a"
+    example, features, output = prepared([["Key", [f"It is {key} now."]]])
+    assert len(features.input_ids) > 30
+    output = output._replace(**pointing(features, example.paragraphs[0].layout()[0], "3a9", "8f0"))
+    assert decode(Nodes(example, features), output, AMGNConfig(max_answer_tokens=1)).answer == key
+
+
+@pytest.mark.parametrize("paragraphs", [None, 1, 2])
+def test_the_answers_sentences_are_cited_whatever_their_scores(paragraphs):
+    example, features, output = prepared(CONTEXT)
+    output = output._replace(**pointing(features, example.paragraphs[0].layout()[0], "km", "Far"))
+    output.support[:4] = torch.tensor([-5.0, -9, 3, 2])
+    prediction = decode(Nodes(example, features), output, AMGNConfig(cited_paragraphs=paragraphs))
+    assert prediction.answer == "km. Far" and prediction.supporting_facts[:2] == (
+        ("A &amp; B", 0),
+        ("A &amp; B", 2),
+    )
+    assert len({evidence.paragraph for evidence in prediction.evidence}) == (paragraphs or 3)
+
+
+@pytest.mark.parametrize(
+    ("question", "polar"), [("When is it shut?", False), ("When it rains, is it shut?", True)]
+)
+def test_yes_or_no_does_not_answer_a_question_word(question, polar):
+    example, features, output = prepared(CONTEXT, question)
+    prediction = decode(Nodes(example, features), output._replace(answer_type=torch.eye(3)[2]), AMGNConfig())
+    assert (prediction.answer == "no") == (prediction.source is None) == polar

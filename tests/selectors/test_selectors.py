@@ -1,0 +1,102 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from amgn.data.example import Paragraph
+from amgn.data.records import parse_unlabelled
+from amgn.features.tokens import PairEncoder
+from amgn.selectors.candidates import collate_candidates, encode_candidates
+from amgn.selectors.lexical import LexicalFeatures
+from amgn.selectors.two_hop import choose
+from amgn_train.recipe import load_recipe
+from tests import samples
+
+
+@pytest.fixture(scope="module")
+def encode():
+    return PairEncoder(samples.tokenizer().backend_tokenizer, 128)
+
+
+@pytest.fixture(scope="module")
+def selector():
+    return samples.selector(load_recipe("tiny", ["selector.kind=two-hop"])).eval()
+
+
+def batch_of(encode, examples, counts):
+    rows = (
+        encode_candidates(encode, e, (e.gold() + e.distractors())[:n])
+        for e, n in zip(examples, counts, strict=True)
+    )
+    return collate_candidates([row for (row,) in rows], samples.CPU)
+
+
+def test_the_second_paragraphs_score_depends_on_the_first(selector, encode):
+    alone, chains = selector(batch_of(encode, samples.examples()[:1], [4]))
+    given_first = (chains - alone[..., None])[0]
+    assert abs((given_first[0, 2] - given_first[0, 3]) - (given_first[1, 2] - given_first[1, 3])) > 1e-3
+
+
+def test_prediction_scores_pairs_as_training_does_whatever_the_batch(selector, encode):
+    examples = samples.examples()[:6]
+    for example, found in zip(examples, selector.score_pairs(encode, examples), strict=True):
+        order = example.gold() + example.distractors()
+        logits = selector(batch_of(encode, [example], [None]))[1][0].detach()
+        expected = logits.fill_diagonal_(-math.inf).flatten().softmax(0).view_as(logits)
+        assert found == pytest.approx(
+            {(i, j): expected[order.index(i), order.index(j)].item() for i, j in found}, abs=1e-6
+        )
+        assert sum(found.values()) == pytest.approx(1)
+
+
+def test_padding_changes_no_loss(selector, encode):
+    examples, counts = samples.examples()[:4], [4, 1, 2, 3]
+
+    def losses(*arguments):
+        batch = batch_of(encode, *arguments)
+        return selector.loss(selector(batch), batch)
+
+    singly = torch.cat([losses([example], [count]) for example, count in zip(examples, counts, strict=True)])
+    torch.testing.assert_close(losses(examples, counts), singly)
+
+
+def test_the_loss_counts_both_orders_of_the_gold_pair(selector, encode):
+    chains = torch.zeros(1, 3, 3)
+    chains[0, 1, 0] = math.log(5)  # With 1 for the other order, the pair has 6 of 10.
+    loss = selector.loss((torch.zeros(1, 3), chains), batch_of(encode, samples.examples()[:1], [3]))
+    assert loss.item() == pytest.approx(-math.log(0.6) + 2 * math.log(2))
+
+
+@pytest.mark.parametrize(
+    ("top_k", "coverage", "expected"),
+    [(4, 0.5, [2, 1]), (4, 0.7, [2, 1, 3]), (4, 0.9, [2, 1, 3, 0]), (3, 1, [2, 1, 3]), (1, 1, [2])],
+)
+def test_paragraphs_are_added_until_the_pair_is_likely_among_them(top_k, coverage, expected):
+    chains = {(1, 2): 0.25, (2, 1): 0.3, (0, 3): 0.05, (1, 0): 0.15, (3, 1): 0.15, (2, 3): 0.1}
+    assert choose(chains, top_k, coverage).paragraphs == expected
+
+
+def test_clues_see_a_title_named_anywhere_in_the_other_paragraph():
+    first = Paragraph("Louvre", ("Filler. " * 500, "It is in Paris."))
+    clues = LexicalFeatures(
+        "Where is the Louvre?", [first, Paragraph("Paris (city)", ("Old.",)), Paragraph("Par", ("Golf.",))]
+    )
+    assert [clues.link(*pair)[0] for pair in ((0, 1), (1, 0), (0, 2))] == [100, 0, 0]
+    assert [clues.own(i)[0] for i in range(3)] == [100, 0, 0]
+
+
+@given(context=samples.messy_context, question=samples.messy_text, copies=st.integers(1, 5))
+def test_any_text_gives_distinct_readable_paragraphs(selector, encode, context, question, copies):
+    example = parse_unlabelled("id", {"question": f"{question}?", "context": context * copies})
+    (selection,) = selector.select(encode, [example])
+    assert set(selection.paragraphs) <= set(example.readable())
+    assert len(example.distinct(selection.paragraphs)) == min(3, len(example.distinct(example.readable())))
+
+
+def test_only_ten_first_paragraphs_are_followed(selector, encode):
+    paragraphs = tuple(Paragraph(f"T{n}", (f"Text {n}.",)) for n in range(30))
+    (pairs,) = selector.score_pairs(encode, [replace(samples.examples()[0], paragraphs=paragraphs)])
+    assert len(pairs) == 10 * 29

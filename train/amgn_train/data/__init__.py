@@ -1,0 +1,1 @@
+"""Training data: questions, their preparation, its cache and the order of batches."""

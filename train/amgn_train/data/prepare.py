@@ -1,0 +1,141 @@
+"""Preparation: examples become the selector's pairs and the reader's features, once and in parallel."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from importlib.metadata import entry_points, version
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from tokenizers import Tokenizer
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+import amgn
+from amgn.data.example import Example
+from amgn.errors import UserError
+from amgn.features.tokens import PairEncoder
+from amgn.readers.base import DatasetSpec
+from amgn.selectors import SELECTORS
+from amgn.utils.checksums import digest_files
+from amgn.utils.progress import progress
+from amgn_train.data.cache import Cache, Rows, fingerprint
+from amgn_train.data.questions import CHUNK, Questions
+from amgn_train.data.rows import Prepared, schema_of
+from amgn_train.recipe import Recipe
+
+T = TypeVar("T")
+
+_ROOT = Path(amgn.__file__).parent
+_MAX_DEFAULT_WORKERS = 16
+
+
+class _Converted(IterableDataset):
+    def __init__(self, questions: Questions, convert: Callable[[int, Example], Sequence[Any]]) -> None:
+        self._questions, self._convert = questions, convert
+
+    def __iter__(self) -> Iterator[tuple[int, Rows] | UserError]:
+        worker = get_worker_info()
+        try:
+            for chunk in self._questions.chunks(*((worker.id, worker.num_workers) if worker else (0, 1))):
+                yield len(chunk), [vars(row) for item in chunk for row in self._convert(*item)]
+        except UserError as error:
+            yield error  # Raised here, it would reach the user wrapped in the worker's traceback.
+
+
+def _unchanged(item: T) -> T:
+    return item
+
+
+@cache
+def _code() -> list[str]:
+    """Any change to amgn's code changes the cache's keys, since every reader prepares its own rows."""
+    sources = [*sorted(_ROOT.rglob("*.py")), *sorted(Path(__file__).parent.glob("*.py"))]
+    return [digest_files(sources), version("spacy"), version("tokenizers")]
+
+
+def _tagger(mentions: str) -> str:
+    """A tagger is told apart by its content where it is a folder, and by its version where a package."""
+    kind, _, name = mentions.partition(":")
+    if name and Path(name).is_dir():
+        return digest_files(sorted(path for path in Path(name).rglob("*") if path.is_file()))
+    installed = entry_points(group="spacy_models", name=name) if kind == "spacy" else ()
+    return next((point.dist.version for point in installed if point.dist), mentions)
+
+
+class Preparation:
+    def __init__(self, questions: Questions, recipe: Recipe) -> None:
+        self.questions, self._recipe = questions, recipe
+        self.cache = Cache(recipe.cache_dir)
+
+    def key(self, kind: str, *settings: Any) -> str:
+        return f"{kind}-{fingerprint(self.questions.digest, _code(), settings)}"
+
+    def pairs(self, tokenizer: Tokenizer) -> Prepared[Any]:
+        """Each gold paragraph, and a sample of the distractors."""
+        recipe = self._recipe
+        config = recipe.selector
+        encode, selector = PairEncoder(tokenizer, config.max_length), SELECTORS[config.kind]
+
+        def convert(position: int, example: Example) -> Sequence[Any]:
+            others = np.random.default_rng([recipe.seed, position]).permutation(example.distractors())
+            return selector.rows(encode, example, example.gold() + others[: recipe.negatives].tolist())
+
+        key = self.key(
+            "pairs", tokenizer.to_str(), config.kind, config.max_length, recipe.negatives, recipe.seed
+        )
+        return self._prepare(key, selector.row_type, convert)
+
+    def features(
+        self,
+        spec: DatasetSpec,
+        tokenizer: Tokenizer,
+        chosen: Sequence[Sequence[int]],
+        learnt: Sequence[Path] = (),
+    ) -> Prepared[Any]:
+        """From the paragraphs `chosen` for each question, shuffled so that their order tells nothing.
+
+        `learnt` are the weights of any parts of the reader that run to make the rows.
+        """
+        recipe = self._recipe
+
+        def convert(position: int, example: Example) -> Sequence[Any]:
+            order = np.random.default_rng([recipe.seed, position]).permutation(chosen[position])
+            return spec.rows(example, position, order.tolist())
+
+        reader = [
+            recipe.reader.kind,
+            recipe.reader.max_length,
+            _tagger(recipe.graph.mentions),
+            spec.settings,
+        ]
+        code = digest_files(sorted(_ROOT.rglob("*.py")))
+        key = self.key(
+            "features", tokenizer.to_str(), reader, code, digest_files(learnt), recipe.seed, chosen
+        )
+        # A model on a GPU does not survive a fork.
+        return self._prepare(key, spec.row_type, convert, forks=not learnt)
+
+    def _prepare(
+        self, key: str, row_type: type[T], convert: Callable[[int, Example], Sequence[T]], forks: bool = True
+    ) -> Prepared[T]:
+        workers = self._recipe.workers or min(os.cpu_count() or 1, _MAX_DEFAULT_WORKERS)
+        workers = min(workers, -(-len(self.questions) // CHUNK)) if forks else 1
+
+        def build() -> Iterator[Rows]:
+            # The loader takes from its workers in turn, which keeps the file's order.
+            loader = DataLoader(
+                _Converted(self.questions, convert),
+                batch_size=None,
+                collate_fn=_unchanged,
+                num_workers=workers if workers > 1 else 0,
+                multiprocessing_context="fork" if workers > 1 else None,
+            )
+            with progress(f"preparing {key.partition('-')[0]}", len(self.questions)) as bar:
+                for item in loader:
+                    if isinstance(item, UserError):
+                        raise item
+                    bar.update(item[0])
+                    yield item[1]
+
+        return Prepared(self.cache.table(key, schema_of(row_type), build), row_type)

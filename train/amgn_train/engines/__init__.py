@@ -1,0 +1,1 @@
+"""What runs a training step: one device, or DeepSpeed ZeRO."""

@@ -1,0 +1,59 @@
+"""The engine for one device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from amgn.errors import UserError
+from amgn_train.engines.base import DTYPES, FP16_HOPELESS, INITIAL_LOSS_SCALE, LOSS_SCALE_WINDOW
+from amgn_train.recipe import Recipe
+
+
+class LocalEngine:
+    """Float32 weights under autocast."""
+
+    def __init__(self, model: nn.Module, optimizer: Any, recipe: Recipe, device: torch.device) -> None:
+        self._model, self._optimizer, self._recipe, self._device = model, optimizer, recipe, device
+        self._scaler = torch.amp.GradScaler(
+            device.type,
+            INITIAL_LOSS_SCALE,
+            growth_interval=LOSS_SCALE_WINDOW,
+            enabled=recipe.precision == "fp16",
+        )
+
+    def forward(self, batch: Any) -> Any:
+        precision = self._recipe.precision
+        with torch.autocast(self._device.type, DTYPES[precision], enabled=precision != "fp32"):
+            return self._model(batch)
+
+    def backward(self, loss: Tensor, *, last: bool) -> None:
+        self._scaler.scale(loss).backward()
+        if last:
+            self._scaler.unscale_(self._optimizer)
+            nn.utils.clip_grad_norm_(self._model.parameters(), self._recipe.max_grad_norm, foreach=True)
+            self._scaler.step(self._optimizer)
+            self._scaler.update()
+            self._model.zero_grad()
+            if self._scaler.get_scale() < 1:
+                raise UserError(FP16_HOPELESS)
+
+    def read(self, parameter: nn.Parameter, moment: str | None) -> Tensor:
+        if moment is None:
+            return parameter.detach()
+        state = self._optimizer.state[parameter]
+        return state[moment] if state else torch.zeros_like(parameter)  # It has had no gradient.
+
+    def write(self, parameter: nn.Parameter, moment: str | None, value: Tensor) -> None:
+        self.read(parameter, moment).copy_(value)
+
+    def scaler_state(self) -> dict[str, float]:
+        state = self._scaler.state_dict()
+        return {"scale": state["scale"], "clean_steps": state["_growth_tracker"]} if state else {}
+
+    def load_scaler_state(self, state: dict[str, float]) -> None:
+        changes = {"scale": state["scale"], "_growth_tracker": int(state["clean_steps"]) % LOSS_SCALE_WINDOW}
+        self._scaler.load_state_dict(self._scaler.state_dict() | changes)
+
+    def close(self) -> None:
+        self._optimizer.state.clear()
