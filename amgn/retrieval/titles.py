@@ -43,8 +43,9 @@ def title(places: Sequence[str], headings: Sequence[str], text: str) -> str:
     """As in an encyclopedia: what the text is about, then the other names in brackets, outermost first.
 
     It is "Marie Curie (Early life)", but "Paris (Cities)" if the text names Paris. Three or more names, of
-    which the text has none, make a path: "Guide: Falcon: Warranty". A name is left out if a later one has all
-    its words.
+    which the text has none, make a path: "Guide: Falcon: Warranty". So do two headings if the second has a
+    number, as a version or a date does: readers seldom answer from within brackets. A name is left out if a
+    later one has all its words.
     """
     names = list(dict.fromkeys([*places, *headings]))
     said = {name: set(words(name)) for name in names}
@@ -55,7 +56,8 @@ def title(places: Sequence[str], headings: Sequence[str], text: str) -> str:
     ]
     own = [name for name in names if name in headings]
     named = [name for name in own if subject(name) in text]
-    if len(names) > 2 and not named:
+    numbered = len(own) > 1 and any(map(str.isdigit, own[-1]))
+    if (len(names) > 2 or numbered) and not named:
         return ": ".join(names)
     lead = named[-1] if named else own[0]
     others = [name.translate(_BRACKETS) for name in names if name != lead]

@@ -58,6 +58,7 @@ def test_every_heading_above_a_passage_is_in_its_title(load):
         "# Guide\n## Osprey\n### Battery\n#### Life\nNine hours.\n## Titan (moon)\n### Air\nTitan has smog."
     )
     assert [title for title, *_ in load(text)] == ["Guide: Osprey: Battery: Life", "Titan (moon, Guide, Air)"]
+    assert load("# Changelog\n## v4.1\nAdds sync.")[0][0] == "Changelog: v4.1"
     assert load("# `R&amp;D`\nText.")[0][0] == "R&amp;D"
 
 
