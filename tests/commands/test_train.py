@@ -2,7 +2,6 @@ import json
 import resource
 import shutil
 import socket
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,13 +10,9 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from amgn import Pipeline
-from amgn.features.featurize import Featurizer
-from amgn.nn.encoder import load_tokenizer
 from amgn_train import folder, loop
 from tests import samples
 from tests.data.test_layouts import LAYOUTS, SQUAD
-
-SAVED = Path(__file__).parents[1] / "saved"
 
 
 def assert_same_weights(left, right, prefix=""):
@@ -218,31 +213,3 @@ def test_a_finished_selector_can_be_shared(train, finished, tmp_path):
     assert_same_weights(tmp_path, finished[0], "selector.")
     predictions = Pipeline.from_pretrained(tmp_path).predict(samples.examples(samples.DEV))
     assert [len(prediction.paragraphs) for prediction in predictions] == [2] * 5
-
-
-def test_a_model_in_format_1_gives_the_logits_that_it_gave_when_saved():
-    pipeline = Pipeline.from_pretrained(SAVED / "format-1/model", "cpu")
-    example = samples.examples(SAVED / "format-1/questions.json")[0]
-    expected = json.loads((SAVED / "format-1/expected.json").read_text())
-    assert pipeline.select([example])[0].paragraphs == expected["selected"]
-    tokenizer = load_tokenizer(SAVED / "format-1/model/reader").backend_tokenizer
-    featurize = Featurizer(tokenizer, pipeline.config.reader.max_length, pipeline.config.graph)
-    ((output, _),) = pipeline.reader.read([featurize(example, expected["selected"])])
-    for name, logits in output._asdict().items():
-        assert logits.tolist() == pytest.approx(expected[name], rel=1e-4, abs=1e-4)
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_checkpoint_in_an_earlier_format_resumes(train, tmp_path, version):
-    saved = SAVED / "format-1"
-    out = shutil.copytree(SAVED / f"format-{version}/stopped", tmp_path / "run")
-    command = ["--recipe", saved / "recipe.toml", "--train", saved / "questions.json", "--out", out]
-    train(*command, "--set", "selector.kind=two-hop", fails="selector.kind is 'single' there")
-    train(*command, "--set", "reader.max_answer_tokens=9", fails="max_answer_tokens is 16 there")
-    log = train(*command).stderr
-    assert "reader: resuming after step 2" in log
-    found, expected = (load_file(path / "model.safetensors") for path in (out, saved / "model"))
-    # The saved model went on training these, which a softmax cancels, by rounding noise.
-    for name in ("cascade.start_head.bias", "cascade.end_head.bias", "encoder_heads.span.bias"):
-        del found[f"reader.{name}"], expected[f"reader.{name}"]
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)

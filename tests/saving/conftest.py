@@ -1,0 +1,3 @@
+from tests.commands.conftest import train
+
+__all__ = ["train"]

@@ -1,0 +1,120 @@
+"""Models and stopped runs that earlier releases wrote keep opening, and give what they gave then."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch.utils._pytree import tree_leaves
+
+from amgn import Pipeline
+from amgn.features.featurize import Featurizer
+from amgn.nn.encoder import load_tokenizer
+from tests import samples
+
+SAVED = Path(__file__).parents[1] / "saved"
+THREE = SAVED / "format-3"
+
+
+def assert_same_weights(found, expected):
+    # The saved model went on training these, which a softmax cancels, by rounding noise.
+    for name in ("cascade.start_head.bias", "cascade.end_head.bias", "encoder_heads.span.bias"):
+        del found[f"reader.{name}"], expected[f"reader.{name}"]
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+
+
+def test_a_model_in_format_1_gives_the_logits_that_it_gave_when_saved():
+    pipeline = Pipeline.from_pretrained(SAVED / "format-1/model", "cpu")
+    example = samples.examples(SAVED / "format-1/questions.json")[0]
+    expected = json.loads((SAVED / "format-1/expected.json").read_text())
+    assert pipeline.select([example])[0].paragraphs == expected["selected"]
+    tokenizer = load_tokenizer(SAVED / "format-1/model/reader").backend_tokenizer
+    featurize = Featurizer(tokenizer, pipeline.config.reader.max_length, pipeline.config.graph)
+    ((output, _),) = pipeline.reader.read([featurize(example, expected["selected"])])
+    for name, logits in output._asdict().items():
+        assert logits.tolist() == pytest.approx(expected[name], rel=1e-4, abs=1e-4)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_in_an_earlier_format_resumes(train, tmp_path, version):
+    saved = SAVED / "format-1"
+    out = shutil.copytree(SAVED / f"format-{version}/stopped", tmp_path / "run")
+    command = ["--recipe", saved / "recipe.toml", "--train", saved / "questions.json", "--out", out]
+    train(*command, "--set", "selector.kind=two-hop", fails="selector.kind is 'single' there")
+    train(*command, "--set", "reader.max_answer_tokens=9", fails="max_answer_tokens is 16 there")
+    log = train(*command).stderr
+    assert "reader: resuming after step 2" in log
+    found, expected = (load_file(path / "model.safetensors") for path in (out, saved / "model"))
+    assert_same_weights(found, expected)
+
+
+def with_encoders(folder):
+    """Format 3's folders all had the same tokenizer, and the same two encoders' configurations."""
+    for part in ("reader", "selector"):
+        shutil.copytree(THREE / "stopped/reader", folder / part, dirs_exist_ok=True)
+        shutil.copy(THREE / "stopped" / part / "config.json", folder / part)
+    return folder
+
+
+@pytest.fixture(scope="module", params=["amgn", "dfgn", "qfe", "cogqa", "decomprc"])
+def format_3(request, tmp_path_factory):
+    """A whole model. All five share one selector, and the saved checksum covers both halves."""
+    folder = with_encoders(shutil.copytree(THREE / request.param, tmp_path_factory.mktemp("three") / "model"))
+    with safe_open(folder / "reader.safetensors", "pt") as file:
+        metadata = file.metadata()
+    weights = load_file(THREE / "stopped/checkpoints/selector.safetensors")
+    save_file(weights | load_file(folder / "reader.safetensors"), folder / "model.safetensors", metadata)
+    return folder, Pipeline.from_pretrained(folder, "cpu"), json.loads((folder / "expected.json").read_text())
+
+
+@torch.no_grad()
+def test_a_model_in_format_3_gives_the_logits_that_it_gave_when_saved(format_3, monkeypatch):
+    folder, pipeline, expected = format_3
+    monkeypatch.chdir(THREE)  # DecompRC's settings name its labels.
+    example, reader = samples.examples(THREE / "questions.json")[0], pipeline.reader
+    assert list(expected["parts"]) == list(reader.parts)
+    for part, wanted in expected["parts"].items():
+        spec = reader.dataset_spec(part, load_tokenizer(folder / "reader").backend_tokenizer)
+        batch = spec.collate(spec.rows(example, 1 if part == "scorer" else 2, example.gold()), samples.CPU)
+        output = reader.get_submodule(part)(batch)
+        # The last of DFGN's outputs has its masks, padding and all. They are in its loss.
+        leaves = tree_leaves(output[0] if reader.config.kind == "dfgn" else output)
+        for logits, values in zip(leaves, wanted["logits"], strict=True):
+            assert logits[logits > -1e30].tolist() == pytest.approx(values, rel=1e-4, abs=1e-4)
+        loss = reader.get_submodule(part).loss(output, batch)
+        assert loss.tolist() == pytest.approx(wanted["loss"], rel=1e-4, abs=1e-4)
+
+
+def test_a_model_in_format_3_predicts_what_it_did_when_saved(format_3):
+    """Questions go in as they were typed, since that release did not respell them."""
+    _, pipeline, expected = format_3
+    examples = [replace(example, labels=None) for example in samples.examples(THREE / "questions.json")]
+    shown = pipeline.answer(examples, pipeline.selector.select(pipeline.encode_pair, examples), 8)
+    for index, wanted in enumerate(expected["predictions"]):
+        found = shown[index].prediction
+        assert list(found.paragraph_indices) == wanted["paragraphs"]
+        assert [[s.kind, s.text, pytest.approx(s.weight, abs=1e-3)] for s in found.chain] == wanted["chain"]
+        # The answer's own sentence is now always cited.
+        home = {(found.source.title, found.source.sentence)} if found.source else set()
+        assert set(found.supporting_facts) == {*map(tuple, wanted["supporting_facts"]), *home}
+        if (pipeline.config.reader.kind, index) == ("dfgn", 0):  # Each word of a span now costs a little.
+            assert (wanted["answer"], found.answer) == ("an iron lattice tower in Paris. It", "It")
+        else:
+            assert found.answer == wanted["answer"]
+            assert found.confidence == pytest.approx(wanted["confidence"], abs=1e-3)
+
+
+def test_a_run_stopped_in_format_3_resumes(train, tmp_path):
+    out = with_encoders(shutil.copytree(THREE / "stopped", tmp_path / "run"))
+    settings = ["reader.node_dim=4", "reader.encoder_heads=true", "reader.normalize_nodes=true"]
+    command = ["--recipe", THREE / "recipe.toml", "--train", THREE / "questions.json", "--out", out]
+    command += [part for setting in settings for part in ("--set", setting)]
+    train(*command, "--set", "graph.plus=false", fails="graph.plus is True there")
+    assert "reader: resuming after step 100" in train(*command).stderr
+    selector = load_file(THREE / "stopped/checkpoints/selector.safetensors")
+    expected = selector | load_file(THREE / "amgn/reader.safetensors")
+    assert_same_weights(load_file(out / "model.safetensors"), expected)
