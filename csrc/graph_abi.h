@@ -12,11 +12,16 @@ struct EdgeCopy {
   int64_t failed;   // The result: an index is out of range, or the comparison found a change.
 };
 
+// An edge as one of its ends sees it.
+struct Neighbor {
+  int32_t edge, node;
+};
+
 // The edges, grouped by the node at one of their ends.
 struct Grouping {
-  const int32_t* node;  // (edges,): that end of each edge
-  int32_t* starts;      // (nodes + 1,): where each node's edges start in `order`
-  int32_t* order;       // (edges,): edge numbers, ascending for each node
+  const int32_t *node, *other;  // (edges,): that end of each edge, and the other end
+  int32_t* starts;              // (nodes + 1,): where each node's edges start in `order`
+  Neighbor* order;              // (edges,): for each node, its edges in ascending order
   int64_t nodes, edges;
 };
 
@@ -62,4 +67,33 @@ struct GraphAttention {
   float *grad_query, *grad_key, *grad_value, *grad_score_weight, *grad_edge_bias;
   void *grad_edge_key, *grad_edge_value;
   float* grad_edge_attr;
+};
+
+// One linear layer of a Projection. Its bias, and the gradients that are not needed, are null.
+struct Linear {
+  int64_t outputs;
+  const float *weight, *bias;  // (outputs, inputs) and (outputs,)
+  float* out;                  // (rows, outputs)
+  Matrix grad_out;
+  float *grad_weight, *grad_bias;
+};
+
+// Up to four linear layers on the same rows.
+struct Projection {
+  Matrix x;
+  float* grad_x;
+  int64_t rows, inputs, layers;
+  Linear layer[4];
+};
+
+// A dense adjacency as edges between all graphs' nodes. amgn_mark_edges fills `bits` and `edges`, and
+// amgn_list_edges then fills `edge_index`.
+struct Adjacency {
+  const void* entries;  // (graphs, nodes, nodes), receiver then sender, contiguous
+  int64_t graphs, nodes;
+  int64_t is_float;       // Entries are float32, or else unsigned bytes.
+  int64_t positive_only;  // A negative entry, or NaN, is no edge.
+  uint64_t* bits;         // (entries / 64 + 1,)
+  int64_t* edge_index;    // (2, edges)
+  int64_t edges;
 };

@@ -6,6 +6,12 @@
 #include "edge_terms.h"
 #include "lanes.h"
 
+constexpr int kAhead = 12;  // Rows are scattered, so each is prefetched this many edges before its use.
+
+inline void prefetch(const float* row, int64_t floats) {
+  for (int64_t c = 0; c < floats; c += 16) __builtin_prefetch(row + c);
+}
+
 // The rows of a matrix at one end of the edges.
 struct End {
   Matrix matrix;
@@ -14,20 +20,44 @@ struct End {
   const float* operator[](int64_t edge) const { return matrix[node[edge]]; }
 };
 
-// One vector's worth of a row. It lies within one head.
+// One vector's worth of a row. With `Whole`, it is known to be full and to lie within one head.
 struct Slot {
+  template <bool Whole = false>
+  Vec read(const float* row) const {
+    return Whole ? load<Vec>(row + column) : lanes.load(row + column);
+  }
+
+  template <bool Whole = false>
+  void write(float* row, Vec value, bool add) const {
+    if (add) value += read<Whole>(row);
+    Whole ? store(row + column, value) : lanes.store(row + column, value);
+  }
+
+  // Each lane's entry of one scalar for each head.
+  template <bool Whole = false>
+  Vec spread(const float* scalars) const {
+    return Whole ? splat(scalars[head]) : head_lanes.pick(scalars + head, head_of_lane);
+  }
+
+  IntVec head_of_lane;  // Counted from `head`.
   int32_t column, head;
-  Lanes lanes;
+  Lanes lanes, head_lanes;
 };
 
 struct Heads {
-  Heads(int64_t count, int64_t dim) : count(count), dim(dim), width(count * dim) {
-    slots.reserve(count * ((dim + kLanes - 1) / kLanes));
-    for (int32_t h = 0; h < count; ++h)
-      for (int64_t c = 0; c < dim; c += kLanes) slots.push_back({int32_t(h * dim + c), h, Lanes(dim - c)});
+  Heads(int64_t count, int64_t dim) : count(count), dim(dim), width(count * dim), whole(dim % kLanes == 0) {
+    slots.reserve((width + kLanes - 1) / kLanes);
+    for (int32_t column = 0, head = 0; column < width; column += kLanes) {
+      while ((head + 1) * dim <= column) ++head;
+      Slot slot{{}, column, head, Lanes(width - column), Lanes(count - head)};
+      for (int lane = 1, later = 0; lane < kLanes && column + lane < width && !whole; ++lane)
+        slot.head_of_lane[lane] = later += (head + later + 1) * dim == column + lane;
+      slots.push_back(slot);
+    }
   }
 
   const int64_t count, dim, width;
+  const bool whole;
   std::vector<Slot> slots;
 };
 
@@ -39,25 +69,47 @@ inline void with_flag(bool flag, Body body) {
     body(std::false_type{});
 }
 
-// For `count` items, out[item, head] is the sum of product(read, item, column) over the head's vectors.
-// read(row) loads that vector of a row. Items run in fours, so those up to the next multiple must be valid.
-template <class Product>
-inline void head_sums(const Heads& heads, int count, float* out, Product product) {
+template <class Body>
+inline void with_flags(bool first, bool second, Body body) {
+  with_flag(first, [&](auto a) { with_flag(second, [&](auto b) { body(a, b); }); });
+}
+
+// For `count` items, out[item, head] is the sum of a product over the head's vectors. item(b) returns
+// product(read), where read(row) loads one vector of a row. Items may run in fours, so those up to the next
+// multiple must be valid. look_ahead(b) is called once for each item.
+template <class Item, class LookAhead>
+__attribute__((flatten, noinline)) void head_sums(const Heads& heads, int count, float* out, Item item, LookAhead look_ahead) {
   const int64_t dim = heads.dim, total = heads.count, whole = dim / kLanes * kLanes;
   const Lanes tail(dim - whole);
+  // Four sums at once, which step through items or through heads.
+  const auto four_sums = [&](int first, int item_step, int64_t column, int64_t column_step) {
+    const auto p0 = item(first), p1 = item(first + item_step);
+    const auto p2 = item(first + 2 * item_step), p3 = item(first + 3 * item_step);
+    Vec sums[4] = {Vec{}, Vec{}, Vec{}, Vec{}};
+    const auto add = [&](int64_t c, auto load_at) {
+      const auto reader = [&](int i) { return [=](const float* row) { return load_at(row + c + i * column_step); }; };
+      sums[0] += p0(reader(0)), sums[1] += p1(reader(1)), sums[2] += p2(reader(2)), sums[3] += p3(reader(3));
+    };
+    for (int64_t c = column; c < column + whole; c += kLanes) add(c, [](const float* at) { return load<Vec>(at); });
+    if (whole < dim) add(column + whole, [&](const float* at) { return tail.load(at); });
+    return sum_each(sums);
+  };
+  if (total % 4 == 0) {
+    for (int b = 0; b < count; ++b) {
+      look_ahead(b);
+      for (int64_t h = 0; h < total; h += 4) store(out + b * total + h, four_sums(b, 0, h * dim, dim));
+    }
+    return;
+  }
   for (int b = 0; b < count; b += 4) {
+    for (int i = 0; i < 4; ++i) look_ahead(b + i);
     for (int64_t h = 0; h < total; ++h) {
-      Vec sums[4] = {};
-      const auto add = [&](auto read) {
-#pragma GCC unroll 4
-        for (int i = 0; i < 4; ++i) sums[i] += product(read, b + i);
-      };
-      const int64_t last = h * dim + whole;
-      for (int64_t c = h * dim; c < last; c += kLanes) add([c](const float* row) { return load<Vec>(row + c); });
-      if (whole < dim) add([&](const float* row) { return tail.load(row + last); });
-      const Quad four = sum_each(sums);
-      for (int i = 0; i < 4; ++i)
-        if (b + i < count) out[(b + i) * total + h] = four[i];
+      const Quad four = four_sums(b, 1, h * dim, 0);
+      if (total == 1 && b + 4 <= count)
+        store(out + b, four);
+      else
+        for (int i = 0; i < 4; ++i)
+          if (b + i < count) out[(b + i) * total + h] = four[i];
     }
   }
 }
@@ -65,25 +117,26 @@ inline void head_sums(const Heads& heads, int count, float* out, Product product
 // For edges first..last, out[edge, head] = own . (other + term), or with `gatv2`, gatv2 . LeakyReLU(own + other + term).
 inline void edge_products(const Heads& heads, End own, End other, const EdgeTerms& terms, const float* gatv2, float slope,
                           int64_t first, int64_t last, float* out) {
-  const float *owns[kBatch], *others[kBatch], *added[kBatch];
+  const float *owns[kBatch + kAhead], *others[kBatch + kAhead], *added[kBatch];
+  const int64_t fetched = std::min<int64_t>(heads.width, 128);  // The processor fetches the rest of a long row.
   for (int64_t e = first; e < last; e += kBatch) {
     const int count = std::min<int64_t>(kBatch, last - e), padded = round_up(count, 4);
-    const auto edge = [&](int b) { return e + std::min(b, count - 1); };
-    for (int b = 0; b < padded; ++b) owns[b] = own[edge(b)], others[b] = other[edge(b)];
+    const auto edge = [&](int b) { return std::min(e + b, last - 1); };
+    for (int b = 0; b < padded + kAhead; ++b) owns[b] = own[edge(b)], others[b] = other[edge(b)];
     if (terms) terms.look_up(padded, edge, added);
-    with_flag(bool(terms), [&](auto has_terms) {
-      if (gatv2)
-        head_sums(heads, count, out + e * heads.count, [&](auto read, int b) {
-          Vec z = read(owns[b]) + read(others[b]);
-          if constexpr (has_terms) z += read(added[b]);
+    with_flags(bool(terms), gatv2, [&](auto has_terms, auto is_gatv2) {
+      const auto item = [&, gatv2, slope](int b) {
+        return [=, own = owns[b], other = others[b], term = has_terms ? added[b] : nullptr](auto read) {
+          Vec z = read(other);
+          if constexpr (has_terms) z += read(term);
+          if constexpr (!is_gatv2) return read(own) * z;
+          z += read(own);
           return read(gatv2) * (z > 0.f ? z : z * slope);
-        });
-      else
-        head_sums(heads, count, out + e * heads.count, [&](auto read, int b) {
-          Vec z = read(others[b]);
-          if constexpr (has_terms) z += read(added[b]);
-          return read(owns[b]) * z;
-        });
+        };
+      };
+      head_sums(heads, count, out + e * heads.count, item, [&, fetched](int b) {
+        prefetch(owns[b + kAhead], fetched), prefetch(others[b + kAhead], fetched);
+      });
     });
   }
 }
@@ -97,7 +150,7 @@ void reduce_scalars(const NodeTasks& tasks, const float* scalars, int64_t heads,
     const auto visit = [=, order = tasks.grouping.order](int64_t, int64_t first, int64_t last, float* row, bool) {
       for (int64_t h = 0; h < heads; h += kFloats<Pack>) {
         Pack total = initial - Pack{};
-        for (int64_t p = first; p < last; ++p) total = combine(total, load<Pack>(scalars + order[p] * heads + h));
+        for (int64_t p = first; p < last; ++p) total = combine(total, load<Pack>(scalars + order[p].edge * heads + h));
         store(row + h, total);
       }
     };
@@ -115,24 +168,49 @@ inline void sum_scalars(const NodeTasks& tasks, const float* scalars, int64_t he
 
 // What a batch of consecutive positions of a grouping reads.
 struct Batch {
-  const float *weights[kBatch], *rows[kBatch], *terms[kBatch];
+  Batch() {}  // Leaves the pointers unset.
+
+  const float *weights[kBatch + kAhead], *rows[kBatch + kAhead], *terms[kBatch];
 };
 
-// Calls body(std::integral_constant<int, N>, first slot) on runs of N slots that cover a row.
-template <class Body>
+// Consecutive slots, whose sums stay in registers. With `Whole`, their columns are known to be a vector apart.
+template <int Size, bool Whole>
+struct SlotRun {
+  static constexpr int kSize = Size;
+
+  Vec read(int s, const float* row) const { return Whole ? load<Vec>(row + column + s * kLanes) : slots[s].read(row); }
+  Vec spread(int s, const float* scalars) const { return slots[s].template spread<Whole>(scalars); }
+
+  void write(int s, float* row, Vec value, bool add) const {
+    if (add) value += read(s, row);
+    Whole ? store(row + column + s * kLanes, value) : slots[s].write(row, value, false);
+  }
+
+  void look_ahead(const Batch& batch, int b) const {
+    prefetch(batch.rows[b + kAhead] + column, Size * kLanes);
+    __builtin_prefetch(batch.weights[b + kAhead]);
+  }
+
+  const Slot* slots;
+  int64_t column = slots->column;
+};
+
+// Calls body(SlotRun) on runs that cover a row.
+template <bool Whole, class Body>
 inline void each_slot_run(const Heads& heads, Body body) {
   const Slot *slot = heads.slots.data(), *end = slot + heads.slots.size();
-  for (; end - slot >= 4; slot += 4) body(std::integral_constant<int, 4>{}, slot);
-  if (end - slot >= 2) body(std::integral_constant<int, 2>{}, slot), slot += 2;
-  if (end - slot) body(std::integral_constant<int, 1>{}, slot);
+  for (; end - slot >= 4; slot += 4) body(SlotRun<4, Whole>{slot});
+  if (end - slot >= 2) body(SlotRun<2, Whole>{slot}), slot += 2;
+  if (end - slot) body(SlotRun<1, Whole>{slot});
 }
 
 // Walks a grouping in batches. piece(task, node, batch, first, last, row, add) sums those of the batch's edges
 // into a row of `out`, which it overwrites unless `add` is set.
 template <class Piece>
-void reduce_rows(const NodeTasks& tasks, const Heads& heads, const float* weights, End other, const EdgeTerms* terms,
+void reduce_rows(const NodeTasks& tasks, const Heads& heads, const float* weights, Matrix other, const EdgeTerms* terms,
                  float* out, bool add_to_out, int threads, Piece piece) {
-  const int32_t* order = tasks.grouping.order;
+  const Neighbor* order = tasks.grouping.order;
+  const int64_t edges = tasks.grouping.edges;
   const auto start = [&](int64_t task, int64_t task_end) {
     return [&, task, task_end, batch = Batch(), loaded = int64_t(0), loaded_end = int64_t(0)](
                int64_t node, int64_t first, int64_t last, float* row, bool continued) mutable {
@@ -142,9 +220,11 @@ void reduce_rows(const NodeTasks& tasks, const Heads& heads, const float* weight
         if (first >= loaded_end) {
           loaded = first, loaded_end = std::min(first + kBatch, task_end);
           const int count = loaded_end - loaded;
-          const auto edge = [&](int b) { return int64_t(order[loaded + b]); };
-          for (int b = 0; b < count; ++b) batch.weights[b] = weights + edge(b) * heads.count, batch.rows[b] = other[edge(b)];
-          if (terms) terms->look_up(count, edge, batch.terms);
+          const Neighbor* next = order + loaded;
+          const int known = std::min<int64_t>(count + kAhead, edges - loaded);
+          for (int b = 0; b < known; ++b) batch.weights[b] = weights + next[b].edge * heads.count, batch.rows[b] = other[next[b].node];
+          for (int b = known; b < count + kAhead; ++b) batch.weights[b] = weights, batch.rows[b] = other.data;
+          if (terms) terms->look_up(count, [&](int b) { return int64_t(next[b].edge); }, batch.terms);
         }
         piece(task, node, batch, int(first - loaded), int(std::min(last, loaded_end) - loaded), row, add);
       }
@@ -155,28 +235,25 @@ void reduce_rows(const NodeTasks& tasks, const Heads& heads, const float* weight
   });
 }
 
-inline void finish(const Slot& slot, Vec sum, float* row, bool add) {
-  slot.lanes.store(row + slot.column, add ? sum + slot.lanes.load(row + slot.column) : sum);
-}
-
-// out[node] is the sum of weights[edge] * (other[edge] + term) over the node's edges. `terms` may be null.
-inline void weighted_sums(const NodeTasks& tasks, const Heads& heads, const float* weights, End other,
+// out[node] is the sum of weights[edge] * (other[its other end] + term) over the node's edges. `terms` may be null.
+inline void weighted_sums(const NodeTasks& tasks, const Heads& heads, const float* weights, Matrix other,
                           const EdgeTerms* terms, float* out, bool add_to_out, int threads) {
   if (terms && !*terms) terms = nullptr;
-  with_flag(terms, [&](auto has_terms) {
+  with_flags(terms, heads.whole, [&](auto has_terms, auto whole) {
     const auto piece = [&](int64_t, int64_t, const Batch& batch, int first, int last, float* row, bool add) {
-      each_slot_run(heads, [&](auto size, const Slot* slots) {
-        Vec sums[size] = {};
+      each_slot_run<whole>(heads, [&](auto run) {
+        Vec sums[run.kSize] = {};
         for (int b = first; b < last; ++b) {
+          run.look_ahead(batch, b);
 #pragma GCC unroll 4
-          for (int s = 0; s < size.value; ++s) {
-            Vec x = slots[s].lanes.load(batch.rows[b] + slots[s].column);
-            if constexpr (has_terms) x += slots[s].lanes.load(batch.terms[b] + slots[s].column);
-            sums[s] += batch.weights[b][slots[s].head] * x;
+          for (int s = 0; s < run.kSize; ++s) {
+            Vec x = run.read(s, batch.rows[b]);
+            if constexpr (has_terms) x += run.read(s, batch.terms[b]);
+            sums[s] += run.spread(s, batch.weights[b]) * x;
           }
         }
 #pragma GCC unroll 4
-        for (int s = 0; s < size.value; ++s) finish(slots[s], sums[s], row, add);
+        for (int s = 0; s < run.kSize; ++s) run.write(s, row, sums[s], add);
       });
     };
     reduce_rows(tasks, heads, weights, other, terms, out, add_to_out, threads, piece);
@@ -185,31 +262,33 @@ inline void weighted_sums(const NodeTasks& tasks, const Heads& heads, const floa
 
 // GATv2's gradient at one end. With z = own + other + term, out[node] is the sum of
 // grads[edge] * score_weight * LeakyReLU'(z), and `grad_score_weight`, if given, that of grads[edge] * LeakyReLU(z).
-inline void gatv2_sums(const NodeTasks& tasks, const Heads& heads, const float* grads, Matrix own, End other,
+inline void gatv2_sums(const NodeTasks& tasks, const Heads& heads, const float* grads, Matrix own, Matrix other,
                        const EdgeTerms& terms, const float* score_weight, float slope, float* out, bool add_to_out,
                        float* grad_score_weight, int threads) {
-  const int64_t stride = round_up(heads.width, 16);
-  std::vector<float> partial(grad_score_weight ? tasks.count * stride : 0);
-  with_flag(bool(terms), [&](auto has_terms) {
-    const auto piece = [&](int64_t task, int64_t node, const Batch& batch, int first, int last, float* row, bool add) {
-      each_slot_run(heads, [&](auto size, const Slot* slots) {
-        Vec sums[size] = {}, activations[size] = {}, owns[size];
+  const int64_t stride = round_up(heads.width, 16) + 16;  // The gap keeps two threads off one cache line.
+  const Buffer<float> partial(grad_score_weight ? tasks.count * stride : 0);
+  if (grad_score_weight) clear(partial, tasks.count * stride);
+  with_flags(bool(terms), heads.whole, [&](auto has_terms, auto whole) {
+    const auto piece = [&, slope](int64_t task, int64_t node, const Batch& batch, int first, int last, float* row, bool add) {
+      each_slot_run<whole>(heads, [&](auto run) {
+        Vec sums[run.kSize] = {}, activations[run.kSize] = {}, owns[run.kSize];
 #pragma GCC unroll 4
-        for (int s = 0; s < size.value; ++s) owns[s] = slots[s].lanes.load(own[node] + slots[s].column);
+        for (int s = 0; s < run.kSize; ++s) owns[s] = run.read(s, own[node]);
         for (int b = first; b < last; ++b) {
+          run.look_ahead(batch, b);
 #pragma GCC unroll 4
-          for (int s = 0; s < size.value; ++s) {
-            Vec z = owns[s] + slots[s].lanes.load(batch.rows[b] + slots[s].column);
-            if constexpr (has_terms) z += slots[s].lanes.load(batch.terms[b] + slots[s].column);
-            const Vec grad = splat(batch.weights[b][slots[s].head]), passed = z > 0.f ? grad : grad * slope;
+          for (int s = 0; s < run.kSize; ++s) {
+            Vec z = owns[s] + run.read(s, batch.rows[b]);
+            if constexpr (has_terms) z += run.read(s, batch.terms[b]);
+            const Vec passed = run.spread(s, batch.weights[b]) * (z > 0.f ? splat(1) : splat(slope));
             sums[s] += passed;
             activations[s] += passed * z;
           }
         }
 #pragma GCC unroll 4
-        for (int s = 0; s < size.value; ++s) {
-          finish(slots[s], sums[s] * slots[s].lanes.load(score_weight + slots[s].column), row, add);
-          if (grad_score_weight) finish(slots[s], activations[s], partial.data() + task * stride, true);
+        for (int s = 0; s < run.kSize; ++s) {
+          run.write(s, row, sums[s] * run.read(s, score_weight), add);
+          if (grad_score_weight) vec(partial + task * stride + run.column + s * kLanes) += activations[s];
         }
       });
     };

@@ -57,7 +57,7 @@ void group_edges(const Grouping& g, int threads) {
     for (int64_t part = 0; part < parts; ++part) position += std::exchange(counts[part * g.nodes + n], position);
   }
   g.starts[g.nodes] = position;
-  each_edge([order = g.order](int32_t& next, int64_t e) { order[next++] = e; });
+  each_edge([order = g.order, other = g.other](int32_t& next, int64_t e) { order[next++] = {int32_t(e), other[e]}; });
 }
 
 }  // namespace

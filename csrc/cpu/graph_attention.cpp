@@ -1,4 +1,5 @@
 // graph_attention, forward and backward. Each pass writes either edges or nodes, so none needs atomics.
+#include <atomic>
 #include <limits>
 
 #include "edge_passes.h"
@@ -7,6 +8,9 @@
 namespace {
 
 constexpr int64_t kWorkPerThread = 1 << 16;  // In floats read. Less than this is not worth waking a thread for.
+constexpr int64_t kNodeBlock = 16;           // Rows that are read twice while they are in the nearest cache.
+constexpr float kModerate = 60;              // exp(-60) is a normal float, and 2^31 times exp(60) is finite.
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 int useful_threads(const GraphAttention& a, int threads) {
   const int64_t work = (a.senders.edges + a.receivers.nodes) * a.heads * std::max<int64_t>(a.value_dim, kLanes);
@@ -49,25 +53,28 @@ class Passes {
     float* weights = a.weights;
     prefer_huge_pages(weights, edges * heads * sizeof(float));
     prefer_huge_pages(a.out, a.receivers.nodes * value_heads.width * sizeof(float));
-    each_range(edges, threads, [&](int64_t first, int64_t last) { write_scores(first, last); });
-
-    // A finite start leaves zeros, not NaN, where all of a node's scores are minus infinity.
-    reduce_scalars(owners, weights, heads, std::numeric_limits<float>::lowest(), per_owner, threads,
-                   [](auto most, auto score) { return score > most ? score : most; });
+    // Moderate scores, which nearly all are, need no shift by their node's largest. That saves two passes.
+    std::atomic<bool> moderate{true};
     each_range(edges, threads, [&](int64_t first, int64_t last) {
-      update(weights, first, last, [](auto score, auto most, auto) { return score - most; });
-      for (int64_t at = first * heads; at < last * heads; at += kLanes) {
-        const Lanes lanes(last * heads - at);
-        lanes.store(weights + at, exp_nonpositive(lanes.load(weights + at)));
-      }
+      write_scores(first, last);
+      if (!exponentiate(first, last)) moderate = false;
     });
+    if (!moderate) {
+      each_range(edges, threads, [&](int64_t first, int64_t last) { write_scores(first, last); });
+      // A finite start leaves zeros, not NaN, where all of a node's scores are minus infinity.
+      reduce_scalars(owners, weights, heads, std::numeric_limits<float>::lowest(), per_owner, threads,
+                     [](auto most, auto score) { return score > most ? score : most; });
+      each_range(edges, threads, [&](int64_t first, int64_t last) {
+        update(weights, first, last, [](auto score, auto most, auto) { return score - most; });
+        exponentiate(first, last);
+      });
+    }
     sum_scalars(owners, weights, heads, per_owner, threads);
     each_range(edges, threads, [&](int64_t first, int64_t last) {
-      // The largest score adds 1 to a sum, so a sum below 1 is 0.
-      update(weights, first, last, [](auto power, auto total, auto) { return power / (total < 1.f ? 1.f : total); });
+      update(weights, first, last, [](auto power, auto total, auto) { return power / (total == 0.f ? 1.f : total); });
       if (rescaled) rescale(weights, coefficients, first, last);
     });
-    weighted_sums(receivers, value_heads, message_weights(), value, &value_terms, a.out, false, threads);
+    weighted_sums(receivers, value_heads, message_weights(), a.value, &value_terms, a.out, false, threads);
   }
 
   void backward() {
@@ -77,11 +84,10 @@ class Passes {
     score_gradients(grads);
 
     if (a.grad_value)
-      weighted_sums(senders, value_heads, message_weights(), grad_out, nullptr, a.grad_value,
+      weighted_sums(senders, value_heads, message_weights(), a.grad_out, nullptr, a.grad_value,
                     is_written(a.grad_value, a.senders.nodes * value_heads.width), threads);
     if (a.score == kAdditive) {
-      additive_gradients(owners, grads, a.query, 0, a.grad_query);
-      additive_gradients(others, grads, a.key, key_heads.width, a.grad_key);
+      additive_gradients(grads);
     } else {
       // The bias lies outside the scale, so its gradient must stay as it is.
       const Buffer<float> copy(a.scale != 1 && a.grad_edge_bias ? edges * heads : 0);
@@ -101,21 +107,25 @@ class Passes {
   }
 
  private:
-  // The additive score's two halves, for each node.
+  // The additive score's two halves, for each node. Queries are often the keys, so both are read together.
   void score_nodes() {
-    node_scores.emplace((owners.grouping.nodes + others.grouping.nodes) * heads);
-    float* out = *node_scores;
-    for (End* end : {&query_score, &key_score}) {
-      const bool is_query = end == &query_score;
-      const int64_t nodes = (is_query ? owners : others).grouping.nodes;
-      const float* weight = a.score_weight + (is_query ? 0 : key_heads.width);
-      each_range(nodes, threads, [&, matrix = end->matrix](int64_t first, int64_t last) {
-        head_sums(key_heads, last - first, out + first * heads,
-                  [&](auto read, int b) { return read(matrix[std::min(first + b, last - 1)]) * read(weight); });
-      });
-      end->matrix = {out, heads};
-      out += nodes * heads;
-    }
+    const int64_t nodes[2] = {owners.grouping.nodes, others.grouping.nodes};
+    node_scores.emplace((nodes[0] + nodes[1]) * heads);
+    float* const outs[2] = {*node_scores, *node_scores + nodes[0] * heads};
+    query_score.matrix = {outs[0], heads}, key_score.matrix = {outs[1], heads};
+    each_range(std::max(nodes[0], nodes[1]), threads, [&](int64_t first, int64_t last) {
+      for (; first < last; first += kNodeBlock)
+        for (int side : {0, 1}) {
+          const int count = std::min(kNodeBlock, nodes[side] - first);
+          if (count <= 0) continue;
+          const Matrix rows = side ? a.key : a.query;
+          const float* weight = a.score_weight + side * key_heads.width;
+          const auto item = [=](int b) {
+            return [weight, row = rows[first + std::min(b, count - 1)]](auto read) { return read(row) * read(weight); };
+          };
+          head_sums(key_heads, count, outs[side] + first * heads, item, [](int) {});
+        }
+    });
   }
 
   // Calls visit(Pack{}, edge, head, offset into edges' scalars) on packs of heads.
@@ -158,7 +168,21 @@ class Passes {
         for (int64_t at = first * heads; at < last * heads; ++at) scores[at] = scores[at] * scale + (bias ? bias[at] : 0.f);
     }
     for (int64_t e = first; e < std::min(last, a.replaced_loops); ++e)
-      if (query.node[e] == key.node[e]) std::fill_n(scores + e * heads, heads, -std::numeric_limits<float>::infinity());
+      if (query.node[e] == key.node[e]) std::fill_n(scores + e * heads, heads, -kInfinity);
+  }
+
+  // Replaces scores by their exponentials. Returns whether each was moderate, or was minus infinity.
+  bool exponentiate(int64_t first, int64_t last) const {
+    Vec largest{};
+    for (float *at = a.weights + first * heads, *end = a.weights + last * heads; at < end; at += kLanes) {
+      const Lanes lanes(end - at);
+      const Vec scores = lanes.load(at), size = scores == -kInfinity ? Vec{} : scores < 0.f ? -scores : scores;
+      largest = size > largest ? size : largest;
+      lanes.store(at, exp_nonpositive(scores));  // It is as exact up to 88.
+    }
+    for (int lane = 0; lane < kLanes; ++lane)
+      if (largest[lane] > kModerate) return false;
+    return true;
   }
 
   // Applies dropout and edge_scale.
@@ -202,32 +226,46 @@ class Passes {
     return false;
   }
 
-  // For one end, whose half of score_weight starts at `offset`.
-  void additive_gradients(const NodeTasks& tasks, const float* grads, Matrix input, int64_t offset, float* grad_input) {
-    if (!grad_input && !a.grad_score_weight) return;
-    const int64_t nodes = tasks.grouping.nodes, width = key_heads.width;
-    const bool add = grad_input && is_written(grad_input, nodes * width);
-    if (!a.score_weight && !add) return sum_scalars(tasks, grads, heads, grad_input, threads);
-    const Buffer<float> sums(nodes * heads);
-    sum_scalars(tasks, grads, heads, sums, threads);
-    if (!a.score_weight) {
-      for (int64_t at = 0; at < nodes * heads; ++at) grad_input[at] += sums[at];
-      return;
+  void additive_gradients(const float* grads) {
+    const int64_t nodes[2] = {owners.grouping.nodes, others.grouping.nodes}, width = key_heads.width;
+    float* const targets[2] = {a.grad_query, a.grad_key};
+    const Buffer<float> sums[2] = {Buffer<float>(nodes[0] * heads), Buffer<float>(nodes[1] * heads)};
+    bool add[2];
+    for (int side : {0, 1}) {
+      add[side] = targets[side] && is_written(targets[side], nodes[side] * width);
+      if (!targets[side] && !a.grad_score_weight) continue;
+      sum_scalars(side ? others : owners, grads, heads, sums[side], threads);
+      for (int64_t at = 0; at < nodes[side] * heads && !a.score_weight; ++at)
+        targets[side][at] = sums[side][at] + (add[side] ? targets[side][at] : 0.f);
     }
-    const float* weight = a.score_weight + offset;
-    float* grad_weight = a.grad_score_weight ? a.grad_score_weight + offset : nullptr;
-    PartialSums(nodes, 1, width).run(grad_weight, threads, [&](int64_t first, int64_t last, float* partial) {
-      for (int64_t start = first; start < last; start += 8)
-        for (const Slot slot : key_heads.slots) {
-          const Vec direction = slot.lanes.load(weight + slot.column);
-          Vec total{};
-          for (int64_t n = start; n < std::min(start + 8, last); ++n) {
-            const float grad = sums[n * heads + slot.head];
-            total += grad * slot.lanes.load(input[n] + slot.column);
-            if (grad_input) finish(slot, grad * direction, grad_input + n * width, add);
-          }
-          finish(slot, total, partial, true);
+    if (!a.score_weight) return;
+    const PartialSums halves(std::max(nodes[0], nodes[1]), 2, width);
+    halves.run(a.grad_score_weight, threads, [&](int64_t first, int64_t last, float* partial) {
+      for (; first < last; first += kNodeBlock)
+        for (int side : {0, 1}) {
+          if (!targets[side] && !a.grad_score_weight) continue;
+          const int64_t end = std::min({first + kNodeBlock, last, nodes[side]});
+          spread_half(side, first, end, sums[side], targets[side], add[side], partial + side * halves.stride);
         }
+    });
+  }
+
+  // From the gradients of some nodes' halves of the additive score, those of their rows and of that half's weight.
+  void spread_half(int side, int64_t first, int64_t last, const float* grads, float* grad_rows, bool add,
+                   float* grad_weight) const {
+    const Matrix rows = side ? a.key : a.query;
+    const int64_t width = key_heads.width, heads = this->heads;
+    with_flag(key_heads.whole, [&](auto whole) {
+      for (const Slot slot : key_heads.slots) {
+        const Vec weight = slot.read<whole>(a.score_weight + side * width);
+        Vec total{};
+        for (int64_t n = first; n < last; ++n) {
+          const Vec grad = slot.spread<whole>(grads + n * heads);
+          total += grad * slot.read<whole>(rows[n]);
+          if (grad_rows) slot.write<whole>(grad_rows + n * width, grad * weight, add);
+        }
+        vec(grad_weight + slot.column) += total;
+      }
     });
   }
 
@@ -239,16 +277,16 @@ class Passes {
       float* out = a.grad_query ? a.grad_query : unwanted;
       const bool add = is_written(out, query_floats);
       if (a.score == kDot)
-        weighted_sums(owners, key_heads, grads, key, &key_terms, out, add, threads);
+        weighted_sums(owners, key_heads, grads, a.key, &key_terms, out, add, threads);
       else
-        gatv2_sums(owners, key_heads, grads, a.query, key, key_terms, a.score_weight, slope, out, add, a.grad_score_weight, threads);
+        gatv2_sums(owners, key_heads, grads, a.query, a.key, key_terms, a.score_weight, slope, out, add, a.grad_score_weight, threads);
     }
     if (!a.grad_key) return;
     const bool add = is_written(a.grad_key, others.grouping.nodes * key_heads.width);
     if (a.score == kDot)
-      weighted_sums(others, key_heads, grads, query, nullptr, a.grad_key, add, threads);
+      weighted_sums(others, key_heads, grads, a.query, nullptr, a.grad_key, add, threads);
     else
-      gatv2_sums(others, key_heads, grads, a.key, query, key_terms, a.score_weight, slope, a.grad_key, add, nullptr, threads);
+      gatv2_sums(others, key_heads, grads, a.key, a.query, key_terms, a.score_weight, slope, a.grad_key, add, nullptr, threads);
   }
 
   bool shared_terms() const {
@@ -260,15 +298,14 @@ class Passes {
       const float* terms[kBatch];
       if (a.score == kGatv2) key_terms.look_up(count, [&](int b) { return first + b; }, terms);
       for (const Slot slot : key_heads.slots) {
-        const auto read = [&](const float* row) { return slot.lanes.load(row + slot.column); };
         for (int b = 0; b < count; ++b) {
           const int64_t e = first + b;
-          Vec slopes = read(query[e]);
+          Vec slopes = slot.read(query[e]);
           if (a.score == kGatv2) {
-            const Vec weight = read(a.score_weight);
-            slopes = slopes + read(key[e]) + read(terms[b]) > 0.f ? weight : weight * slope;
+            const Vec weight = slot.read(a.score_weight);
+            slopes = slopes + slot.read(key[e]) + slot.read(terms[b]) > 0.f ? weight : weight * slope;
           }
-          finish(slot, grads[e * heads + slot.head] * slopes, rows + b * key_terms.format.stride, false);
+          vec(rows + b * key_terms.format.stride + slot.column) = slot.spread(grads + e * heads) * slopes;
         }
       }
       if (shared_terms()) add_value_term_gradients(first, count, rows, true);
@@ -278,9 +315,10 @@ class Passes {
   void add_value_term_gradients(int64_t first, int count, float* rows, bool add) const {
     const float* weights = message_weights() + first * heads;
     for (const Slot slot : value_heads.slots)
-      for (int b = 0; b < count; ++b)
-        finish(slot, weights[b * heads + slot.head] * slot.lanes.load(grad_out[first + b] + slot.column),
-               rows + b * value_terms.format.stride, add);
+      for (int b = 0; b < count; ++b) {
+        Vec& sum = vec(rows + b * value_terms.format.stride + slot.column);
+        sum = slot.spread(weights + b * heads) * slot.read(grad_out[first + b]) + (add ? sum : Vec{});
+      }
   }
 
   const GraphAttention& a;

@@ -31,6 +31,8 @@ class Lanes {
   explicit Lanes(int64_t count) : mask_(count >= kLanes ? 0xFFFF : (1 << count) - 1) {}
   Vec load(const float* at) const { return _mm512_maskz_loadu_ps(mask_, at); }
   void store(float* at, Vec value) const { _mm512_mask_storeu_ps(at, mask_, value); }
+  // at[index[lane]] in each lane. Every index must be one of these lanes.
+  Vec pick(const float* at, IntVec index) const { return _mm512_maskz_permutexvar_ps(-1, (__m512i)index, load(at)); }
 
  private:
   __mmask16 mask_;
@@ -52,6 +54,16 @@ class Lanes {
     if (__builtin_expect(count_ == kLanes, 1)) return ::store(at, value);
     for (int i = 0; i < kLanes; ++i)  // AVX2's masked store is slower than this on AMD's processors.
       if (i < count_) at[i] = value[i];
+  }
+
+  Vec pick(const float* at, IntVec index) const {
+#ifdef __AVX2__
+    return _mm256_permutevar8x32_ps(load(at), (__m256i)index);
+#else
+    Vec value;
+    for (int i = 0; i < kLanes; ++i) value[i] = at[index[i]];
+    return value;
+#endif
   }
 
  private:

@@ -17,6 +17,7 @@ TESTS = [
     "test_relation_attention.py",
     "test_cpp.py",
     "test_graph_attention.py",
+    "test_graph_layers.py",
 ]
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from amgn_kernels import fuse, fusion_report
-from amgn_kernels.ops import graph_attention, relation_attention
+from amgn_kernels.ops import graph_autograd, relation_attention
 
 
 def randomize(layer):
@@ -46,18 +46,15 @@ def calls(model):
 
 
 class KernelSpy:
-    """Records the backend of each forward pass that reaches a kernel, compiled or not."""
+    """Records the backend of each call that reaches a kernel, compiled or not."""
 
     def __init__(self, monkeypatch):
-        self.backends = []
-        forward, load = graph_attention._forward, relation_attention.load
-
-        def spy(operands, edges, options, backend):
-            self.backends.append(backend)
-            return forward(operands, edges, options, backend)
-
-        monkeypatch.setattr(graph_attention, "_forward", spy)
-        monkeypatch.setattr(relation_attention, "load", lambda name: self.backends.append(name) or load(name))
+        self.backends = set()
+        module, load = graph_autograd.backend_module, relation_attention.load
+        monkeypatch.setattr(
+            graph_autograd, "backend_module", lambda name: self.backends.add(name) or module(name)
+        )
+        monkeypatch.setattr(relation_attention, "load", lambda name: self.backends.add(name) or load(name))
 
 
 def assert_same(layer, target, *args, compiler=None, **kwargs):
@@ -70,6 +67,6 @@ def assert_same(layer, target, *args, compiler=None, **kwargs):
     with pytest.MonkeyPatch.context() as patch:
         spy = KernelSpy(patch)
         found = outcome(fused, *args, run=run, **kwargs)
-    assert set(spy.backends) == {target.name} and set(calls(fused)) == {(1, 0)}
+    assert spy.backends == {target.name} and set(calls(fused)) == {(1, 0)}
     torch.testing.assert_close(found, expected, rtol=2e-4, atol=2e-4, check_dtype=False)
     assert list(fused.state_dict()) == list(layer.state_dict())

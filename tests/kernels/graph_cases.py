@@ -5,10 +5,8 @@ import torch
 
 from amgn_kernels import graph_attention, parity
 
-graph_targets = pytest.mark.parametrize(
-    "target", ["cpp-portable", "cpp-avx2", "cpp-avx512", "triton"], indirect=True
-)
-main_targets = pytest.mark.parametrize("target", ["cpp", "triton"], indirect=True)
+graph_targets = pytest.mark.parametrize("backend_name", ["cpp-portable", "cpp-avx2", "cpp-avx512", "triton"])
+main_targets = pytest.mark.parametrize("backend_name", ["cpp", "triton"])
 
 SCORES = ("scalars", "additive", "gatv2", "dot")
 TERMS = (None, "per edge", "by type", "by features")

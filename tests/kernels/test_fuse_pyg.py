@@ -87,7 +87,6 @@ def test_random_options_and_graphs(target, name):
 
 @main_targets
 def test_random_rgat_options_and_graphs(target, monkeypatch):
-    monkeypatch.setattr(rgat, "_FEW_VALUES", 0)
     options = (
         _heads
         | _slope
@@ -103,10 +102,12 @@ def test_random_rgat_options_and_graphs(target, monkeypatch):
         st.fixed_dictionaries(options),
         modes,
         decompositions,
-        st.sampled_from([3, 38]),
+        st.sampled_from([3, 38, 200]),
+        st.booleans(),
         st.sampled_from([None, True, False]),
     )
-    def check(options, mode, decomposition, relations, weights):
+    def check(options, mode, decomposition, relations, skips_unused, weights):
+        monkeypatch.setattr(rgat, "_skips_unused", lambda *_: skips_unused)
         layer = conv.RGATConv(4, 2, relations, **options, **mode, **decomposition)
         edges = (
             random_edge_index(6, 6, 30),
@@ -136,6 +137,23 @@ def test_random_dense_gat_options_and_graphs(target):
 
 def test_dense_gat_past_512_nodes():
     assert_same(conv.DenseGATConv(4, 3, heads=2), CPP, torch.randn(2, 520, 4), torch.rand(2, 520, 520) < 0.01)
+
+
+@pytest.mark.parametrize("heads", [1, 4])
+def test_dense_gat_declines_where_its_own_products_are_faster(heads):
+    layer, x, adj = conv.DenseGATConv(4, 3, heads=heads), torch.randn(1, 40, 4), torch.ones(1, 40, 40)
+    expected = layer(x, adj)
+    torch.testing.assert_close(fuse(layer)(x, adj), expected)
+    assert calls(layer) == [(0, 1) if heads == 1 else (1, 0)]
+
+
+def test_compiled_rgat_declines_a_graph_whose_pairs_would_outgrow_the_original():
+    torch.compiler.reset()
+    layer, call = layer_and_call("RGATConv", nodes=6000, edges=10)
+    expected = layer(**call)
+    torch.testing.assert_close(fuse(layer)(**call), expected)
+    torch.testing.assert_close(torch.compile(layer, backend="eager")(**call), expected)
+    assert calls(layer) == [(1, 1)]
 
 
 @edge_list_layers
@@ -256,9 +274,9 @@ def test_gat_returns_the_weights_that_it_used_after_dropout():
 
 
 @pytest.mark.parametrize("name", ["GATConv", "RGATConv"])
-@pytest.mark.parametrize("few_values", [0, 1 << 30])
-def test_a_bad_index_is_an_error(name, few_values, monkeypatch):
-    monkeypatch.setattr(rgat, "_FEW_VALUES", few_values)
+@pytest.mark.parametrize("skips_unused", [False, True])
+def test_a_bad_index_is_an_error(name, skips_unused, monkeypatch):
+    monkeypatch.setattr(rgat, "_skips_unused", lambda *_: skips_unused)
     layer, call = layer_and_call(name, edges=4)
     faults = [("edge_index", (end, 1), bad) for end in (0, 1) for bad in (-1, 9)]
     for key, place, bad in faults + [("edge_type", 1, bad) for bad in (-1, 3)] * (name == "RGATConv"):

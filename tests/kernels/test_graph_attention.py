@@ -19,7 +19,7 @@ from amgn_kernels import (
     relation_attention,
     sorted_edges,
 )
-from amgn_kernels.backends import cpp_graph
+from amgn_kernels.backends import cpp_graph, cpp_layers
 from amgn_kernels.options import Options
 from tests.kernels.cases import attention_inputs, random_edges
 from tests.kernels.fuse_cases import KernelSpy
@@ -34,7 +34,7 @@ from tests.kernels.graph_cases import (
     random_edge_index,
 )
 
-cpp_targets = pytest.mark.parametrize("target", ["cpp-portable", "cpp-avx2", "cpp-avx512"], indirect=True)
+cpp_targets = pytest.mark.parametrize("backend_name", ["cpp-portable", "cpp-avx2", "cpp-avx512"])
 
 
 @pytest.mark.parametrize("score", SCORES)
@@ -367,11 +367,12 @@ def test_relation_attention_lists_large_graphs_as_edges(
             lambda *leaves: relation_attention(*leaves, inputs[3], normalize=normalize, backend=target.name)
         )
     )
-    assert spy.backends == [target.name]
+    assert spy.backends == {target.name}
 
 
 def test_the_structs_mirror_the_header(tmp_path):
     structs = cpp_graph.EdgeCopy, cpp_graph.Grouping, cpp_graph.Matrix, cpp_graph.GraphAttention
+    structs += cpp_layers.Linear, cpp_layers.Projection, cpp_layers.Adjacency
     facts = itertools.chain(
         (f"sizeof({struct.__name__}) == {ctypes.sizeof(struct)}" for struct in structs),
         (

@@ -12,7 +12,8 @@ import torch
 from amgn_kernels import graph_attention, parity
 from amgn_kernels.graph_arguments import GraphOptions, Operands
 from amgn_kernels.ops import fallback
-from amgn_kernels.ops import graph_attention as op_module
+from amgn_kernels.ops.graph_autograd import gradient_targets
+from amgn_kernels.ops.graph_operator import attention_op, sort_op
 from tests.kernels.cases import needs_gpu
 from tests.kernels.graph_cases import bind, graph_inputs, main_targets, random_edge_index
 
@@ -49,11 +50,11 @@ def test_opcheck(target):
     )
     reports, packed = [], None
     if target.name == "triton":
-        reports.append(torch.library.opcheck(op_module._sort_op, (edge_index, 6, 5, 5)))
-        packed = op_module._sort_op(edge_index, 6, 5, 5)
+        reports.append(torch.library.opcheck(sort_op, (edge_index, 6, 5, 5)))
+        packed = sort_op(edge_index, 6, 5, 5)
     options = GraphOptions("gatv2", 2, self_loops="replace", dropout=0.25)
-    arguments = *operands, edge_index, packed, *options, op_module._targets(operands), target.name
-    reports.append(torch.library.opcheck(op_module._op, arguments))
+    arguments = *operands, edge_index, packed, *options, gradient_targets(operands), target.name
+    reports.append(torch.library.opcheck(attention_op, arguments))
     assert {outcome for report in reports for outcome in report.values()} == {"SUCCESS"}
 
 

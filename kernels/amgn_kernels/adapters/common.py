@@ -1,22 +1,19 @@
 """What the adapters share: the way to decline, checks of a call, and projections."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from amgn_kernels import onednn
 from amgn_kernels.backends import choose
+from amgn_kernels.ops import projection
 from amgn_kernels.ops.graph_attention import choose_graph_backend
-from amgn_kernels.ops.library import is_traced
 
 Forward = Callable[..., Any]  # forward(layer, backend, *the layer's arguments)
 
-_ONEDNN_PRODUCTS = 1 << 21  # With fewer multiplications than this, oneDNN's longer start outweighs its speed.
 _LINEARS = (("torch.nn.modules.linear", "Linear"), ("torch_geometric.nn.dense.linear", "Linear"))
 
 
@@ -36,6 +33,11 @@ def check_features(x: Any, backend: str, ndim: int = 2, *, bitmask: bool = False
         )
         if chosen == "reference":
             raise NotCovered(f"no fused backend runs {x.dtype} on {x.device.type}")
+
+
+def checked_indices(indices: Tensor, count: int) -> Tensor:
+    """A vector of indices as int64. One outside range(count) is an error, found without waiting for a GPU."""
+    return torch.arange(count, device=indices.device).index_select(0, indices)
 
 
 def is_unhooked(module: nn.Module) -> bool:
@@ -59,15 +61,25 @@ def is_plain_linear(module: nn.Module) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, by the faster library for its size."""
-    if is_traced(x) or x.numel() * weight.shape[0] < _ONEDNN_PRODUCTS:
-        return F.linear(x, weight, bias)
-    return onednn.linear(x, weight, bias)
+    """`F.linear`, by the fastest library for its size."""
+    if x.ndim == 2:
+        return projection.project(x, [weight], [bias])[0]
+    return projection.project(x.flatten(0, -2), [weight], [bias])[0].unflatten(0, x.shape[:-1])
 
 
-def project(module: Any, x: Tensor) -> Tensor:
-    """`module(x)` for a layer's linear submodule."""
-    return linear(x, module.weight, module.bias) if is_plain_linear(module) else module(x)
+def project(x: Tensor, *modules: Any) -> Sequence[Any]:
+    """`module(x)` for each of a layer's linear submodules, and None for a module that is None."""
+    present = [module for module in modules if module is not None]
+    if all(map(is_plain_linear, present)):
+        outs = projection.project(
+            x, [module.weight for module in present], [module.bias for module in present]
+        )
+    else:
+        outs = [module(x) for module in present]
+    if len(present) == len(modules):
+        return outs
+    found = iter(outs)
+    return [None if module is None else next(found) for module in modules]
 
 
 def add_to(out: Tensor, other: Tensor | None) -> Tensor:

@@ -7,9 +7,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from amgn_kernels.adapters.common import Forward, NotCovered, agrees, check_features, linear, probing, project
+from amgn_kernels.adapters.common import (
+    Forward,
+    NotCovered,
+    add_to,
+    agrees,
+    check_features,
+    is_plain_linear,
+    linear,
+    probing,
+)
+from amgn_kernels.backends import choose
+from amgn_kernels.backends.cpp_layers import ListedAdjacency
+from amgn_kernels.graph_arguments import GraphOptions, Operands
 from amgn_kernels.ops.arguments import cast
+from amgn_kernels.ops.graph_attention import attend, new_seed
+from amgn_kernels.ops.library import is_traced
 from amgn_kernels.ops.relation_attention import attention_weights, relation_attention
+
+_FEW_EDGES = 1000  # With no more than this, starting the work costs more than doing it.
 
 
 def _check_adjacency(adj: Any, nodes: int) -> None:
@@ -22,6 +38,48 @@ def _check_adjacency(adj: Any, nodes: int) -> None:
         raise NotCovered("adj is not a dense matrix with a row and a column for each node")
 
 
+def _listed(
+    backend: str, x: Tensor, adj: Tensor, graphs: int, *, positive_only: bool
+) -> ListedAdjacency | None:
+    """The edges, or None where they stay a bitmask: on a GPU or in a trace, their number is not known."""
+    if not (x.is_cpu and adj.is_cpu) or is_traced(adj) or choose(backend, x.device, x.dtype, False) != "cpp":
+        return None
+    return ListedAdjacency(adj, graphs, positive_only=positive_only)
+
+
+def _check_density(listed: ListedAdjacency, pairs: int, heads: int, channels: int, backend: str) -> None:
+    """Decline past the measured share of linked pairs at which a list is larger, or slower, than a matrix."""
+    most = min(0.4 * heads, (64 + channels / 4) / (32 + channels))
+    if backend == "auto" and listed.edges > max(_FEW_EDGES, most * pairs):
+        raise NotCovered("so many pairs are linked that its dense products are faster")
+
+
+def _attend_listed(
+    values: Tensor, vectors: Tensor, edge_index: Tensor, options: GraphOptions, backend: str
+) -> Tensor:
+    """(nodes, width) values, with the receivers' and then the senders' score vectors -> (nodes, width)."""
+    operands = Operands(values, values, values, vectors, seed=new_seed(options.dropout, values.device))
+    return attend(operands, edge_index, options, backend)[0]
+
+
+def _attend_bitmask(
+    values: Tensor, vectors: Tensor, edges: Tensor, options: GraphOptions, backend: str
+) -> Tensor:
+    """The same for (B, N, N) edges."""
+    values = values.view(*edges.shape[:2], options.heads, values.shape[1] // options.heads)
+    receiver, sender = (values * vectors[:, None]).sum(4).mT[:, :, :, None]
+    out = relation_attention(
+        receiver,
+        sender,
+        values.transpose(1, 2),
+        edges,
+        negative_slope=options.slope,
+        dropout=options.dropout,
+        backend=backend,
+    )
+    return out.transpose(1, 2).flatten(2).flatten(0, 1)
+
+
 def dense_gat(layer: Any, backend: str, x: Any, adj: Any, mask: Any = None, add_loop: bool = True) -> Tensor:
     x = x[None] if isinstance(x, Tensor) and x.ndim == 2 else x
     check_features(x, backend, 3, bitmask=True)
@@ -29,26 +87,26 @@ def dense_gat(layer: Any, backend: str, x: Any, adj: Any, mask: Any = None, add_
     _check_adjacency(adj, nodes)
     if adj.ndim == 3 and adj.shape[0] not in (1, graphs):
         raise NotCovered("adj has another batch size than the features")
-    edges = (adj != 0).to(torch.uint8)
-    if add_loop:
-        edges.diagonal(dim1=-2, dim2=-1).fill_(1)
+    listed = _listed(backend, x, adj, graphs, positive_only=False)
+    if listed is not None:
+        _check_density(listed, graphs * nodes * nodes, heads, layer.out_channels, backend)
 
-    values = project(layer.lin, x)
-    # A block-diagonal matrix scores all heads at both ends in one product.
-    vectors = torch.cat([layer.att_dst[0], layer.att_src[0]])
-    weight = torch.diag_embed(vectors.mT, dim1=1, dim2=2).view(2 * heads, -1)
-    receiver, sender = F.linear(values, weight).view(graphs, nodes, 2, heads, 1).permute(2, 0, 3, 4, 1)
-    out = relation_attention(
-        receiver,
-        sender,
-        values.view(graphs, nodes, heads, layer.out_channels).transpose(1, 2),
-        edges.expand(graphs, -1, -1),
-        negative_slope=layer.negative_slope,
-        dropout=layer.dropout if layer.training else 0.0,
-        backend=backend,
-    ).transpose(1, 2)
-    out = out.flatten(2) if layer.concat else out.mean(2)
-    out = out if layer.bias is None else out + layer.bias
+    lin, vectors = layer.lin, torch.cat([layer.att_dst, layer.att_src])
+    values = linear(x.flatten(0, 1), lin.weight, lin.bias) if is_plain_linear(lin) else lin(x).flatten(0, 1)
+    dropout = float(layer.dropout) if layer.training else 0.0
+    self_loops = "replace" if add_loop else "keep"
+    options = GraphOptions("additive", heads, False, self_loops, float(layer.negative_slope), 1.0, dropout)
+    if listed is not None:
+        out = _attend_listed(values, vectors, listed.edge_index(), options, backend)
+    else:
+        edges = (adj != 0).to(torch.uint8)
+        if add_loop:
+            edges.diagonal(dim1=-2, dim2=-1).fill_(1)
+        out = _attend_bitmask(values, vectors, edges.expand(graphs, -1, -1), options, backend)
+    out = out if layer.concat else out.view(-1, heads, layer.out_channels).mean(1)
+    # The bitmask op's result is a view, whose change in place would cost a copy going backward.
+    out = add_to(out, layer.bias) if listed is not None or layer.bias is None else out + layer.bias
+    out = out.view(graphs, nodes, out.shape[1])
     return out if mask is None else out * cast(mask.view(-1, nodes, 1), values.dtype)
 
 
@@ -92,10 +150,19 @@ def pygat(layer: Any, backend: str, x: Any = None, /, adj: Any = None, **named: 
     _check_adjacency(adj, x.shape[0])
     if adj.ndim != 2 or not x.shape[0]:
         raise NotCovered("adj is a batch, or is empty")
-    out = relation_attention(
-        *_pygat_inputs(layer, x, adj),
-        negative_slope=layer.leakyrelu.negative_slope,
-        dropout=layer.dropout if layer.training else 0.0,
-        backend=backend,
-    )[0, 0]
+    slope, dropout = float(layer.leakyrelu.negative_slope), float(layer.dropout) if layer.training else 0.0
+    listed, nodes = _listed(backend, x, adj, 1, positive_only=True), x.shape[0]
+    if listed is None:
+        out = relation_attention(
+            *_pygat_inputs(layer, x, adj), negative_slope=slope, dropout=dropout, backend=backend
+        )[0, 0]
+    else:
+        _check_density(listed, nodes * nodes, 1, layer.W.shape[1], backend)
+        values, options = linear(x, layer.W.T), GraphOptions("additive", 1, slope=slope, dropout=dropout)
+        edge_index = listed.edge_index()
+        out = _attend_listed(values, layer.a, edge_index, options, backend)
+        isolated = (edge_index[1].bincount(minlength=nodes) == 0).nonzero()[:, 0]
+        if len(isolated):
+            means = F.dropout(values.new_full((len(isolated), nodes), 1 / nodes), dropout) @ values
+            out = out.index_add(0, isolated, means)
     return F.elu(out) if layer.concat else out

@@ -17,17 +17,17 @@ from amgn_kernels.adapters.common import (
     NotCovered,
     agrees,
     check_features,
+    checked_indices,
     is_plain_linear,
     is_unhooked,
-    linear,
     probing,
-    project,
 )
 from amgn_kernels.adapters.message_passing import check_aggregation, check_call, plain
 from amgn_kernels.graph_arguments import GraphOptions, Operands
 from amgn_kernels.graph_reference import with_self_loops
 from amgn_kernels.ops.arguments import cast
 from amgn_kernels.ops.graph_attention import attend
+from amgn_kernels.ops.projection import project
 
 _PARAMETERS = ["x", "edge_index", "edge_type", "node_type", "node_feature_extra", "return_attention_weights"]
 _ROW_WISE = (nn.Linear, nn.BatchNorm1d, nn.ReLU, nn.GELU, nn.LayerNorm)
@@ -131,15 +131,16 @@ def _attend(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     check_features(x, backend)
     check_call(layer, edge_index)
-    if not (is_plain_linear(layer.linear_key) and is_plain_linear(layer.linear_msg)):
-        raise NotCovered("linear_key or linear_msg is hooked, or is not a plain linear layer")
+    modules = layer.linear_query, layer.linear_key, layer.linear_msg
+    if not all(map(is_plain_linear, modules)):
+        raise NotCovered("one of its projections is hooked, or is not a plain linear layer")
     edge_index, nodes, types = plain(edge_index), x.shape[0], layer.n_ntype
     if edge_type.shape != edge_index.shape[1:] or node_type.shape != (nodes,):
         raise NotCovered("edge_type or node_type has the wrong shape")
 
-    # Selecting from a range checks it, so that a bad type cannot pass for another kind.
-    node_type = torch.arange(types, device=x.device).index_select(0, node_type)
-    relation = torch.arange(layer.n_etype + 1, device=x.device).index_select(0, edge_type)
+    # Unchecked, a bad type could pass for another kind.
+    node_type = checked_indices(node_type, types)
+    relation = checked_indices(edge_type, layer.n_etype + 1)
     sender, receiver = with_self_loops(edge_index.long(), nodes)
     relation = F.pad(relation, (0, nodes), value=layer.n_etype)
     kinds = (relation * types + node_type.index_select(0, sender)) * types + node_type.index_select(
@@ -148,13 +149,11 @@ def _attend(
     embeddings, row = _embed_edges(layer, kinds, layer.linear_key.weight.dtype)
 
     states = torch.cat([x, node_feature_extra], 1)
-    parts = []
-    for module in (layer.linear_key, layer.linear_msg):
-        for_nodes, for_edges = module.weight.split(states.shape[1], 1)
-        parts += [linear(states, for_nodes, module.bias), linear(embeddings, for_edges)]
-    keys, edge_keys, values, edge_values = parts
+    key_weights, value_weights = (module.weight.split(states.shape[1], 1) for module in modules[1:])
+    for_nodes = modules[0].weight, key_weights[0], value_weights[0]
+    queries, keys, values = project(states, for_nodes, [module.bias for module in modules])
+    edge_keys, edge_values = project(embeddings, (key_weights[1], value_weights[1]), (None, None))
     degrees = _counts(sender, nodes).index_select(0, sender)
-    queries = project(layer.linear_query, states)
     operands = Operands(queries, keys, values, None, None, edge_keys, edge_values, None, row, degrees)
     options = GraphOptions("dot", layer.head_count, True, "append", scale=layer.dim_per_head**-0.5)
     out, weights = attend(operands, edge_index, options, backend)

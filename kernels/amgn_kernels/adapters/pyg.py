@@ -1,5 +1,6 @@
 """PyG's attention layers. PyG is imported only once a model has been seen to use it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -61,6 +62,7 @@ def select(layer: Any) -> Forward:
 
 
 def forward(layer: Any, backend: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Pickles of fused models name this function."""
     return _FORWARDS[_base(layer).__name__](layer, backend, *args, **kwargs)
 
 
@@ -75,6 +77,14 @@ def _pair(backend: str, x: Any, *, optional: bool = False) -> tuple[Tensor, Any]
     if x[1] is not None or not optional:
         check_features(x[1], backend)
     return x[0], x[1]
+
+
+def _project_ends(source: Tensor, target: Tensor | None, *uses: tuple[Any, bool]) -> Sequence[Any]:
+    """Each (module, whether it reads the receivers) applied, in the order in which PyG starts lazy ones."""
+    if source is target:
+        return project(source, *[module for module, _ in uses])
+    inputs = [(module, target if reads_target else source) for module, reads_target in uses]
+    return [None if x is None or module is None else project(x, module)[0] for module, x in inputs]
 
 
 def _with_loops(
@@ -110,7 +120,7 @@ def _edge_term(lin_edge: Any, features: Tensor | None, width: int) -> tuple[Tens
         return None, None
     if is_plain_linear(lin_edge) and lin_edge.bias is None and features.shape[1] <= max(32, width // 4):
         return lin_edge.weight.T, features
-    return project(lin_edge, features), None
+    return project(features, lin_edge)[0], None
 
 
 def _join_heads(layer: Any, out: Tensor) -> Tensor:
@@ -156,15 +166,18 @@ def _gat(
     listed = wants_weights("GATConv", return_attention_weights)
     features = None if edge_attr is None or layer.lin_edge is None else edge_features(edge_attr, edge_index)
 
-    residual = None if target is None or layer.res is None else project(layer.res, target)
     shared = layer.lin
-    values = project(layer.lin_src if shared is None else shared, source)
+    for_source, for_target = (
+        (layer.lin_src, layer.lin_dst) if shared is None else (shared, None if x is source else shared)
+    )
+    residual, values, queries = _project_ends(
+        source, target, (layer.res, True), (for_source, False), (for_target, True)
+    )
     if target is None:
         keys = (values.view(senders, heads, -1) * layer.att_src).sum(2)
         queries, weight = keys.new_zeros(receivers, heads), None
     else:
-        same = shared is not None and isinstance(x, Tensor)
-        queries = values if same else project(layer.lin_dst if shared is None else shared, target)
+        queries = values if queries is None else queries
         keys, weight = values, torch.cat([layer.att_dst, layer.att_src])
 
     edge_index, features, self_loops = _with_loops(
@@ -173,12 +186,8 @@ def _gat(
     bias = None
     if features is not None and is_plain_linear(layer.lin_edge) and layer.lin_edge.bias is None:
         # The score vector passes through the projection, so each edge is projected to one number a head.
-        bias = linear(
-            features,
-            (layer.lin_edge.weight.view(heads, layer.out_channels, -1) * layer.att_edge[0, :, :, None]).sum(
-                1
-            ),
-        )
+        folded = layer.att_edge.transpose(0, 1) @ layer.lin_edge.weight.view(heads, layer.out_channels, -1)
+        bias = linear(features, folded[:, 0])
     elif features is not None:
         bias = (layer.lin_edge(features).view(-1, heads, layer.out_channels) * layer.att_edge).sum(2)
     dropout = float(layer.dropout) if layer.training else 0.0
@@ -202,9 +211,11 @@ def _gatv2(
         raise NotCovered("edge_attr was passed, but the layer has no edge_dim")
     features = None if edge_attr is None else edge_features(edge_attr, edge_index)
 
-    residual = None if layer.res is None else project(layer.res, target)
-    keys = project(layer.lin_l, source)
-    queries = keys if layer.share_weights and isinstance(x, Tensor) else project(layer.lin_r, target)
+    for_target = None if layer.share_weights and x is source else layer.lin_r
+    residual, keys, queries = _project_ends(
+        source, target, (layer.res, True), (layer.lin_l, False), (for_target, True)
+    )
+    queries = keys if queries is None else queries
     loops = min(source.shape[0], target.shape[0])
     edge_index, features, self_loops = _with_loops(layer, edge_index, features, loops, listed)
     term, features = _edge_term(layer.lin_edge, features, keys.shape[1])
@@ -231,8 +242,9 @@ def _transformer(
         raise NotCovered("it got edge_attr without having an edge_dim, or the reverse")
     features = None if edge_attr is None else edge_features(edge_attr, edge_index)
 
-    queries = project(layer.lin_query, target)
-    keys, values = project(layer.lin_key, source), project(layer.lin_value, source)
+    skip = layer.lin_skip if layer.root_weight and is_plain_linear(layer.lin_skip) else None
+    uses = (layer.lin_query, True), (layer.lin_key, False), (layer.lin_value, False), (skip, True)
+    queries, keys, values, root = _project_ends(source, target, *uses)
     term, features = _edge_term(layer.lin_edge, features, keys.shape[1])
     dropout = float(layer.dropout) if layer.training else 0.0
     operands = Operands(
@@ -240,10 +252,9 @@ def _transformer(
     )
     options = GraphOptions("dot", layer.heads, False, "keep", 0.0, layer.out_channels**-0.5, dropout)
     out, weights = attend(operands, edge_index, options, backend)
-    del queries, keys, values, operands  # Without gradients, this frees them before the next projection.
     out = _join_heads(layer, out)
     if layer.root_weight:
-        root = project(layer.lin_skip, target)
+        root = layer.lin_skip(target) if root is None else root
         if layer.lin_beta is None:
             out = add_to(out, root)
         else:

@@ -1,17 +1,27 @@
 """PyG's RGATConv, with each "pair" of a node and a relation projected once, and not once per edge."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from amgn_kernels.adapters.common import NotCovered, check_features, is_plain_linear, linear
+from amgn_kernels.adapters.common import (
+    NotCovered,
+    add_to,
+    check_features,
+    checked_indices,
+    is_plain_linear,
+    linear,
+)
 from amgn_kernels.adapters.message_passing import check_call, edge_features, plain, wants_weights
 from amgn_kernels.graph_arguments import GraphOptions, Operands
 from amgn_kernels.ops.arguments import cast
 from amgn_kernels.ops.graph_attention import attend, new_seed
 
-_FEW_VALUES = 1 << 19  # Projecting this many unused numbers costs less than finding the used ones.
+_FEW_VALUES = 1 << 16  # This many unused numbers are too few to matter for memory.
+_FEW_PRODUCTS = 1 << 25  # This many products on unused pairs cost less than finding the used ones.
+_MARKED_RANGE = 8  # Sorting a number costs about as much as passing over this many.
 
 
 def _relation_weights(layer: Any) -> Tensor:
@@ -25,21 +35,45 @@ def _relation_weights(layer: Any) -> Tensor:
 
 
 def _all_pairs(x: Tensor, weight: Tensor, ends: Tensor, relation: Tensor) -> tuple[Tensor, Tensor, None]:
-    """Every pair's projection, and the (2, E) pairs at the edges' ends."""
+    """Every pair's projection, and the pairs at `ends`, which has a column for each edge."""
     relations, _, width = weight.shape
-    return linear(x, weight.mT.flatten(0, 1)).view(-1, width), ends * relations + relation, None
+    joined = weight.transpose(0, 1).flatten(1).T  # This copy moves whole rows.
+    return linear(x, joined).view(-1, width), relation.add(ends, alpha=relations), None
+
+
+def _unique(numbers: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`numbers.unique(return_inverse=True)` for numbers in range(count). A short range needs no sort."""
+    if count > _MARKED_RANGE * numbers.numel():
+        return numbers.unique(return_inverse=True)
+    seen = numbers.new_zeros(count, dtype=torch.bool).index_fill_(0, numbers.flatten(), True)
+    return seen.nonzero()[:, 0], seen.cumsum(0).take(numbers).sub_(1)
 
 
 def _used_pairs(x: Tensor, weight: Tensor, ends: Tensor, relation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The same for only the pairs that edges touch, and the node of each."""
-    nodes = x.shape[0]
-    ends = (
-        torch.arange(nodes, device=x.device).index_select(0, ends.flatten()).view_as(ends)
-    )  # Checks their range.
-    used, pairs = (relation * nodes + ends).unique(return_inverse=True)
-    node, counts = used % nodes, torch.bincount(used // nodes, minlength=len(weight)).tolist()
-    parts = zip(x.index_select(0, node).split(counts), weight.unbind(), strict=True)
-    return torch.cat([rows @ matrix for rows, matrix in parts]), pairs, node
+    nodes, relations = x.shape[0], weight.shape[0]
+    numbers = checked_indices(ends.flatten(), nodes).view_as(ends).add_(relation, alpha=nodes)
+    used, pairs = _unique(numbers, nodes * relations)
+    counts = torch.searchsorted(used, torch.arange(relations + 1, device=x.device) * nodes).diff().tolist()
+    node = used.remainder_(nodes)
+    rows = [
+        part @ matrix
+        for part, matrix in zip(x.index_select(0, node).split(counts), weight.unbind(), strict=True)
+    ]
+    return torch.cat(rows), pairs, node
+
+
+def _skips_unused(weight: Tensor, nodes: int, edges: int, ends: int) -> bool:
+    """Whether to project only the pairs that lie at this many ends of each edge."""
+    relations, inputs, width = weight.shape
+    pairs = nodes * relations
+    outgrows_original = pairs > edges * inputs and pairs * width > _FEW_VALUES
+    if torch.compiler.is_compiling():  # The number of used pairs would break the graph.
+        if outgrows_original:
+            raise NotCovered("under torch.compile, it has too few edges for its nodes and relations")
+        return False
+    unused = math.exp(-ends * edges / max(pairs, 1))  # Their share, if edges fall at random.
+    return outgrows_original or (unused > 0.2 and unused * pairs * width * (inputs + 32) > _FEW_PRODUCTS)
 
 
 def _edge_scores(layer: Any, features: Tensor) -> Tensor:
@@ -70,42 +104,45 @@ def rgat(
         raise NotCovered("edge_attr was passed, but the layer has no edge_dim")
     features = None if edge_attr is None else edge_features(edge_attr, edge_index)
 
-    spare = nodes * relations - 4 * edges
-    mostly_unused = spare * layer.heads * layer.out_channels > _FEW_VALUES
-    if mostly_unused and torch.compiler.is_compiling():  # The number of used pairs would break the graph.
-        if nodes * relations > edges * x.shape[1]:
-            raise NotCovered("under torch.compile, it has too few edges for its nodes and relations")
-        mostly_unused = False
-    ends = plain(edge_index).long()
-    relation = torch.arange(relations, device=x.device).index_select(0, edge_type)  # Checks their range.
-    values, pairs, node = (_used_pairs if mostly_unused else _all_pairs)(
-        x, _relation_weights(layer), ends, relation
+    ends, relation = plain(edge_index).long(), checked_indices(edge_type, relations)
+    weight, per_node = _relation_weights(layer), layer.attention_mechanism == "across-relation"
+    heads, slope = layer.q.shape[1], float(layer.negative_slope)
+    # With a softmax per node, a receiver's pair gives only a score, and needs no values.
+    tabled = per_node and nodes * relations * heads <= _MARKED_RANGE * edges
+    skips = _skips_unused(weight, nodes, edges, 1 if tabled else 2)
+    tabled = tabled and skips
+    values, pairs, node = (_used_pairs if skips else _all_pairs)(
+        x, weight, ends[:1] if tabled else ends, relation
     )
-    queries, keys = (values @ torch.cat([layer.q, layer.k], 1)).chunk(2, 1)
-    heads, slope = queries.shape[1], float(layer.negative_slope)
+    if tabled:
+        queries, receiving, _ = _all_pairs(x, weight @ layer.q, ends[1], relation)
+    else:
+        queries, receiving = values @ layer.q, pairs[1]
+    keys, sending = values @ layer.k, pairs[0]
     bias = None if features is None else _edge_scores(layer, features)
 
     if layer.attention_mode == "multiplicative-self-attention":
-        products = keys.index_select(0, pairs[0]) * queries.index_select(0, pairs[1])
+        products = keys.index_select(0, sending) * queries.index_select(0, receiving)
         bias, slope = products if bias is None else products * bias, 1.0
         queries = keys = torch.zeros_like(keys)
         values = values.view(-1, layer.heads, 1, layer.out_channels).expand(-1, -1, layer.dim, -1).flatten(1)
-    elif layer.attention_mechanism == "across-relation":
-        bias = queries.index_select(0, pairs[1]) if bias is None else bias + queries.index_select(0, pairs[1])
-    if layer.attention_mechanism == "across-relation":  # The softmax is per node, and not per pair.
-        queries, pairs = keys.new_zeros(nodes, heads), torch.stack([pairs[0], ends[1]])
+    elif per_node:
+        bias = add_to(queries.index_select(0, receiving), bias)
+    if per_node:
+        queries, pairs = keys.new_zeros(nodes, heads), torch.stack([sending, ends[1]])
 
     dropout = float(layer.dropout) if layer.training else 0.0
     operands = Operands(queries, keys, values, None, bias, seed=new_seed(dropout, x.device))
     out, weights = attend(
         operands, pairs, GraphOptions("additive", heads, slope=slope, dropout=dropout), backend
     )
-    if layer.attention_mechanism == "within-relation":
+    if not per_node:
         width = out.shape[1]
         out = (
             out.view(nodes, relations, width).sum(1)
             if node is None
             else out.new_zeros(nodes, width).index_add(0, node, out)
         )
-    out = layer.update(out.view(nodes, layer.heads, layer.dim * layer.out_channels))
+    out = out if layer.concat else out.view(nodes, layer.heads, layer.dim * layer.out_channels).mean(1)
+    out = add_to(out, layer.bias)
     return (out, (edge_index, cast(weights, values.dtype))) if listed else out

@@ -13,7 +13,7 @@ from amgn_kernels.graph_arguments import SCORES, Gradients, GraphOptions, Operan
 from amgn_kernels.options import drop_threshold, keep_scale
 from amgn_kernels.sorted_edges import RECEIVER, SENDER, SortedEdges, range_error
 
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 
 
 class EdgeCopy(Structure):
@@ -23,7 +23,7 @@ class EdgeCopy(Structure):
 
 
 class Grouping(Structure):
-    _fields_ = fields(("node starts order", c_void_p), ("nodes edges", c_int64))
+    _fields_ = fields(("node other starts order", c_void_p), ("nodes edges", c_int64))
 
 
 class Matrix(Structure):
@@ -68,20 +68,21 @@ class Edges(SortedEdges):
         edge_index = edge_index.long().contiguous()
         pointers = edge_index.data_ptr(), self.ends.data_ptr()
         arguments = EdgeCopy(*pointers, self.count - self.loops, self.loops, *self.nodes, compare)
-        call("amgn_copy_edges", arguments, _CPU)
+        call("amgn_copy_edges", arguments, CPU)
         return not arguments.failed
 
     def grouping(self, end: int, *, needed: bool = True) -> Grouping:
         """The edges by sender or by receiver. They are sorted the first time that this is `needed`."""
         if end in self._groups:
             return self._groups[end][0]
-        node, nodes = self.ends.data_ptr() + 4 * end * self.count, self.nodes[end]
+        first, row, nodes = self.ends.data_ptr(), 4 * self.count, self.nodes[end]
+        ends = first + row * end, first + row * (1 - end)
         if not needed:
-            return Grouping(node, None, None, nodes, self.count)
-        memory = self.ends.new_empty(nodes + 1 + self.count)
+            return Grouping(*ends, None, None, nodes, self.count)
+        memory = self.ends.new_empty(nodes + 1 + 2 * self.count)
         starts = memory.data_ptr()
-        grouping = Grouping(node, starts, starts + 4 * (nodes + 1), nodes, self.count)
-        call("amgn_group_edges", grouping, _CPU)
+        grouping = Grouping(*ends, starts, starts + 4 * (nodes + 1), nodes, self.count)
+        call("amgn_group_edges", grouping, CPU)
         return self._groups.setdefault(end, (grouping, memory))[0]  # Another thread may have been first.
 
 
@@ -147,7 +148,7 @@ def forward(operands: Operands, edges: Any, options: GraphOptions) -> tuple[Tens
     out = value.new_empty((edges.nodes[RECEIVER], value.shape[1]), dtype=torch.float32)
     weights = out.new_empty((edges.count, options.heads))
     prepared.arguments.weights, prepared.arguments.out = weights.data_ptr(), out.data_ptr()
-    call("amgn_graph_attention_forward", prepared.arguments, _CPU)
+    call("amgn_graph_attention_forward", prepared.arguments, CPU)
     return out if value.dtype == torch.float32 else out.to(value.dtype), weights
 
 
@@ -168,4 +169,4 @@ def backward(
     for (name, *_), grad in zip(GraphAttention._fields_[-len(grads) :], grads, strict=True):
         if grad is not None:
             setattr(arguments, name, grad.data_ptr())
-    call("amgn_graph_attention_backward", arguments, _CPU)
+    call("amgn_graph_attention_backward", arguments, CPU)

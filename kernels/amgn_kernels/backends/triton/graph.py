@@ -116,7 +116,7 @@ class Term(NamedTuple):
     attr: Tensor | None = None
 
     @property
-    def depth(self) -> int:
+    def edge_dim(self) -> int:
         return 0 if self.attr is None else self.attr.shape[1]
 
 
@@ -146,7 +146,7 @@ def _reduce(
     block_n, windows = _ELEMENTS // _LANES // block_w, _blocks(edges, WINDOW)
     spare = scalars.new_empty(windows, width) if windows > 1 else None
     arguments = out, spare, *grouping, scalars, *own[:2], *other, *term, weight, nodes, edges, slope
-    sizes = heads, width // heads, term.depth, WINDOW, block_n, _LANES, block_w
+    sizes = heads, width // heads, term.edge_dim, WINDOW, block_n, _LANES, block_w
     for is_spare in (False,) if spare is None else (True, False):
         grid = _blocks(windows if is_spare else nodes, block_n), _blocks(width, block_w)
         launch(kernels.reduce_edges, grid, _TILE, *arguments, kind, is_spare, add and not is_spare, *sizes)
@@ -174,7 +174,7 @@ class _Passes:
         self.key_term, self.value_term = (
             _NO_TERM if table is None else Term(table.contiguous(), types, attr) for table in tables
         )
-        self.factors = operands.seed, _contiguous(operands.edge_scale)
+        self.rescaling = operands.seed, _contiguous(operands.edge_scale)
         self.dropout = edges.count, drop_threshold(options.dropout), keep_scale(options.dropout)
 
         halves: list[Tensor | None] = [None, None]
@@ -191,7 +191,7 @@ class _Passes:
         return self.edges.ends.new_empty(rows, width or self.heads, dtype=torch.float32)
 
     def new_coefficients(self) -> Tensor | None:
-        return None if all(factor is None for factor in self.factors) else self.new(self.edges.count)
+        return None if all(tensor is None for tensor in self.rescaling) else self.new(self.edges.count)
 
     def each_scalar(self, kernel: Any, *arguments: Any) -> None:
         launch(
@@ -209,7 +209,9 @@ class _Passes:
         block_e = _ELEMENTS // block_c
         arguments = out, *own, *other, *term, weight, self.edges.count, self.options.slope
         grid = (_blocks(self.edges.count, block_e) * self.heads,)
-        launch(kernels.edge_products, grid, _TILE, *arguments, self.heads, dim, term.depth, block_e, block_c)
+        launch(
+            kernels.edge_products, grid, _TILE, *arguments, self.heads, dim, term.edge_dim, block_e, block_c
+        )
 
     def per_node(self, kind: Any, end: int, scalars: Tensor, own: End = _NO_END) -> Tensor:
         return _reduce(kind, self.new(self.edges.nodes[end]), self.edges.grouping(end), scalars, own=own)
@@ -228,7 +230,7 @@ def forward(operands: Operands, edges: Any, options: GraphOptions) -> tuple[Tens
     largest = p.per_node(kernels.MAX, p.owners, weights)
     total = p.per_node(kernels.EXP_SUM, p.owners, weights, End(largest, options.heads))
     p.each_scalar(
-        kernels.normalize, weights, coefficients, largest, total, p.query.node, *p.factors, *p.dropout
+        kernels.normalize, weights, coefficients, largest, total, p.query.node, *p.rescaling, *p.dropout
     )
 
     out = operands.value.new_empty(edges.nodes[RECEIVER], operands.value.shape[1])
@@ -260,7 +262,7 @@ def backward(
         coefficients,
         weights,
         _contiguous(grad_weights),
-        *p.factors,
+        *p.rescaling,
         *p.dropout,
     )
     total = p.per_node(kernels.SUM, p.owners, scores)
@@ -344,7 +346,7 @@ def _term_gradients(
     chunk = edges if per_edge else max(MIN_CHUNK, *p.edges.nodes, len(term.table))
     block_w = _block(width, 128)
     block_e = _ELEMENTS // block_w
-    sizes = p.heads, width // p.heads, term.depth, block_e, block_w
+    sizes = p.heads, width // p.heads, term.edge_dim, block_e, block_w
     for first in range(0, edges, chunk):
         count, span = min(chunk, edges - first), slice(first, first + chunk)
         rows: Any = grad_table if per_edge else p.new(count, width)

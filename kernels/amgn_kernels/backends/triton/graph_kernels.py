@@ -56,15 +56,15 @@ def _add_term(
     columns: tl.tensor,
     in_row: tl.tensor,
     WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
+    EDGE_DIM: tl.constexpr,
 ) -> tl.tensor:
     """rows + table[edge], table[type[edge]] or attr[edge] @ table."""
     if table_ptr is not None:
         mask = valid[:, None] & in_row[None, :]
         if attr_ptr is not None:
             term = tl.zeros_like(rows)
-            for d in range(DEPTH):
-                feature = tl.load(attr_ptr + edge * DEPTH + d, valid, other=0.0).to(tl.float32)
+            for d in range(EDGE_DIM):
+                feature = tl.load(attr_ptr + edge * EDGE_DIM + d, valid, other=0.0).to(tl.float32)
                 term += (
                     feature[:, None]
                     * tl.load(table_ptr + d * WIDTH + columns, in_row, other=0.0).to(tl.float32)[None, :]
@@ -160,7 +160,7 @@ def edge_products(
     slope: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    DEPTH: tl.constexpr,
+    EDGE_DIM: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
@@ -178,7 +178,7 @@ def edge_products(
         if weight_ptr is not None:
             other += own
         other = _add_term(
-            other, table_ptr, type_ptr, attr_ptr, edge, valid, columns, in_row, HEADS * DIM, DEPTH
+            other, table_ptr, type_ptr, attr_ptr, edge, valid, columns, in_row, HEADS * DIM, EDGE_DIM
         )
         if weight_ptr is not None:
             weight = tl.load(weight_ptr + columns, in_row, other=0.0).to(tl.float32)
@@ -336,7 +336,7 @@ def reduce_edges(
     ADD: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    DEPTH: tl.constexpr,
+    EDGE_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_E: tl.constexpr,
@@ -384,7 +384,7 @@ def reduce_edges(
             z = _gather(other_ptr, other_stride, other_node_ptr, edge, valid, columns, mask)
             if KIND != WEIGHTED_SUM:
                 z += own
-            z = _add_term(z, table_ptr, type_ptr, attr_ptr, edge, valid, columns, in_row, WIDTH, DEPTH)
+            z = _add_term(z, table_ptr, type_ptr, attr_ptr, edge, valid, columns, in_row, WIDTH, EDGE_DIM)
             if KIND != WEIGHTED_SUM:
                 part = tl.where(z > 0, part, part * slope)
             if KIND != GATV2_INPUT:
@@ -437,7 +437,7 @@ def term_gradients(
     ADD: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    DEPTH: tl.constexpr,
+    EDGE_DIM: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_W: tl.constexpr,
 ) -> None:
@@ -450,7 +450,7 @@ def term_gradients(
     factor = _gather(own_ptr, own_stride, own_node_ptr, edge, valid, columns, mask)
     if weight_ptr is not None:
         z = _gather(other_ptr, other_stride, other_node_ptr, edge, valid, columns, mask) + factor
-        z = _add_term(z, table_ptr, type_ptr, attr_ptr, edge, valid, columns, in_row, WIDTH, DEPTH)
+        z = _add_term(z, table_ptr, type_ptr, attr_ptr, edge, valid, columns, in_row, WIDTH, EDGE_DIM)
         factor = tl.load(weight_ptr + columns, in_row, other=0.0).to(tl.float32)[None, :] * tl.where(
             z > 0, 1.0, slope
         )
