@@ -70,6 +70,20 @@ def with_hubs(degree: float, exponent: float) -> Callable[[int], Tensor]:
     return make
 
 
+def complete(nodes: int) -> Tensor:
+    return _both_ways(torch.triu_indices(nodes, nodes, 1))
+
+
+def star(nodes: int) -> Tensor:
+    leaves = torch.arange(1, nodes)
+    return _both_ways(torch.stack([leaves, torch.zeros_like(leaves)]))
+
+
+def shuffled(graph: Graph) -> Graph:
+    order = torch.randperm(graph.edges)
+    return graph._replace(edge_index=graph.edge_index[:, order], edge_type=graph.edge_type[order])
+
+
 def from_bitmask(edges: Tensor) -> Graph:
     """(B, N, N) graphs without their padding nodes. A pair with two relations is two edges."""
     real = edges.any(2) | edges.any(1)

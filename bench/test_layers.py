@@ -1,6 +1,10 @@
-"""Other libraries' layers before and after `fuse`. Whole layers are timed, and every call sorts its edges."""
+"""Other libraries' layers before and after `fuse`. Whole layers are timed, and every call sorts its edges.
 
-import statistics
+By default the baseline is eager, and a CPU times three of the graphs. `--sweep` times them all, and adds the
+compiled baseline and the shapes of layer_shapes.py.
+"""
+
+import gc
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -13,37 +17,61 @@ from torch.nn import functional as F
 
 from amgn_kernels.bench.results import Results
 from amgn_kernels.bench.timing import DEVICE
-from bench import layer_graphs
-from bench.layer_cases import MODES, Form, measure, original_and_fused, pyg_arguments, pyg_layer
+from bench import layer_graphs, layer_shapes
+from bench.layer_cases import Form, measure, original_and_fused, pyg_arguments, pyg_layer
 from bench.layer_graphs import Graph
+from bench.layer_tables import MODES, comparisons, targets
 from bench.pair_layers import GATSelfAttention, factorised
+
+pytest.importorskip("torch_geometric")
 
 _LAYERS = ("GATConv", "GATv2Conv", "TransformerConv", "RGATConv", "DenseGATConv")
 _WIDTHS = {"narrow": (16, 1, 16), "wide": (128, 4, 32)}  # Input features, heads, and channels of a head.
+_SHORT_RUN = ("knowledge", "HotpotQA", "25 nodes")
 _SECONDS = 0.4  # For each point, beyond the least number of rounds.
 _SMALL_NODES = 100  # Such a graph gets a compilation of its own, which starts no threads.
-_NOISE_MB = 0.5  # Resident memory is not measured more finely than this.
+
+
+@pytest.fixture(scope="module")
+def sweep(request: pytest.FixtureRequest) -> bool:
+    return request.config.getoption("sweep")
 
 
 @pytest.fixture(scope="module")
 def graphs(source: tuple[str, Tensor], rehearse: bool) -> dict[str, Graph]:
-    return (
-        {"25 nodes": layer_graphs.batch([25], layer_graphs.molecule)}
-        if rehearse
-        else layer_graphs.standard(source[1])
-    )
+    if rehearse:
+        return {"25 nodes": layer_graphs.batch([25], layer_graphs.molecule)}
+    return layer_graphs.standard(source[1])
 
 
-@pytest.fixture(scope="module")
-def points() -> list[dict[str, Any]]:
-    """The ratios at every point of PyG's layers so far."""
-    return []
+@pytest.fixture(autouse=True)
+def _quick_collections() -> Iterator[None]:
+    """Each measurement collects garbage first, which takes long if it must visit all of torch's objects."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
-def _record(results: Results, rows: list[dict[str, Any]], **point: Any) -> dict[str, dict[str, Any]]:
-    for row in rows:
-        results.add("layers", **point, **row)
-    return {row["form"]: row for row in rows}
+def _time(
+    results: Results, forms: dict[str, Form], arguments: list[Any], rehearse: bool, **point: Any
+) -> None:
+    for mode in MODES[rehearse:]:
+        for row in measure(
+            forms, [argument.to(DEVICE) for argument in arguments], mode, _SECONDS * (not rehearse)
+        ):
+            assert not row["declined"] or point["suite"] == "other"
+            results.add("layers", **point, **row)
+
+
+def _point(suite: str, layer: str, shape: str, title: str, graph: Graph) -> dict[str, Any]:
+    return {
+        "suite": suite,
+        "layer": layer,
+        "shape": shape,
+        "graph": title,
+        "nodes": graph.nodes,
+        "edges": graph.edges,
+    }
 
 
 def _forms_by_graph(
@@ -67,93 +95,59 @@ def _forms_by_graph(
 @pytest.mark.parametrize("width", _WIDTHS)
 @pytest.mark.parametrize("name", _LAYERS)
 def test_pyg(
-    name: str,
-    width: str,
-    results: Results,
-    graphs: dict[str, Graph],
-    points: list[dict[str, Any]],
-    rehearse: bool,
+    name: str, width: str, results: Results, graphs: dict[str, Graph], sweep: bool, rehearse: bool
 ) -> None:
-    pytest.importorskip("torch_geometric")
+    if not sweep and DEVICE.type == "cpu":
+        graphs = {title: graph for title, graph in graphs.items() if title in _SHORT_RUN}
     # Past its limit on recompilations, the compiled form would quietly be the eager one.
     with torch._dynamo.config.patch(recompile_limit=32, fail_on_recompile_limit_hit=True):
-        for title, forms in _forms_by_graph(
-            name, width, graphs, not rehearse or (name, width) == ("TransformerConv", "narrow")
-        ):
-            graph, arguments = graphs[title], pyg_arguments(forms["eager"].module, graphs[title])
-            if arguments is None:
-                continue
-            for mode in MODES:
-                rows = measure(forms, arguments, mode, 0 if rehearse else _SECONDS)
-                found = _record(
-                    results, rows, layer=name, width=width, graph=title, nodes=graph.nodes, edges=graph.edges
-                )
-                points.append(
-                    {
-                        "layer": name,
-                        "mode": mode,
-                        "label": f"{name} {width}, {title}, {mode}",
-                        "dense": graph.edges >= 10 * graph.nodes,
-                        "speed": min(row["ms"] for row in rows if row["form"] != "fused")
-                        / found["fused"]["ms"],
-                        "memory": max(found["eager"]["peak_mb"], _NOISE_MB)
-                        / max(found["fused"]["peak_mb"], _NOISE_MB),
-                    }
+        for title, forms in _forms_by_graph(name, width, graphs, sweep):
+            if arguments := pyg_arguments(forms["eager"].module, graphs[title]):
+                _time(
+                    results,
+                    forms,
+                    arguments,
+                    rehearse,
+                    **_point("standard", name, width, title, graphs[title]),
                 )
 
 
-def test_pyg_targets(results: Results, points: list[dict[str, Any]]) -> None:
-    """Speed is against the faster of eager and compiled PyG, and memory against eager PyG."""
-    if not points:
-        pytest.skip("no PyG layer was timed")
-    mean = statistics.geometric_mean(point["speed"] for point in points if point["mode"] != "forward")
-    results.at_least("PyG layers with backward, geometric mean of original / fused", mean, 3)
-    if DEVICE.type != "cpu":
-        return
-    dense = [point for point in points if point["dense"]]
-    for what, ratio, chosen, target in [
-        (
-            "GATv2Conv at 10 or more edges a node",
-            "speed",
-            [point for point in dense if point["layer"] == "GATv2Conv"],
-            8,
-        ),
-        ("memory at 10 or more edges a node", "memory", dense, 4),
-        ("speed anywhere", "speed", points, 1 / 1.05),
-        ("memory anywhere", "memory", points, 1 / 1.05),
-    ]:
-        ranked = sorted(chosen, key=lambda point, ratio=ratio: point[ratio])  # type: ignore[misc]
-        for point in [point for point in ranked if point[ratio] < target] or ranked[:1]:
-            results.at_least(f"{what}, original / fused ({point['label']})", point[ratio], target)
-
-
-def _time_reader_layer(
-    results: Results, name: str, title: str, forms: dict[str, Form], arguments: list[Tensor], rehearse: bool
-) -> dict[str, dict[str, Any]]:
-    rows = measure(forms, [argument.to(DEVICE) for argument in arguments], MODES[1], 0 if rehearse else 3)
-    return _record(results, rows, layer=name, graph=title)
+def test_other_shapes(results: Results, sweep: bool, rehearse: bool) -> None:
+    if not sweep and not rehearse:
+        pytest.skip("needs --sweep")
+    for shape in layer_shapes.SHAPES:
+        if rehearse and shape.graph != "5 nodes":
+            continue
+        graph = layer_shapes.GRAPHS[shape.graph]()
+        forms = original_and_fused(pyg_layer(shape.layer, *shape.widths, graph.relations, **shape.options))
+        if arguments := pyg_arguments(forms["eager"].module, graph):
+            _time(
+                results,
+                forms,
+                arguments,
+                rehearse,
+                **_point("other", shape.layer, shape.title, shape.graph, graph),
+            )
 
 
 def test_gat_conv_e(results: Results, graphs: dict[str, Graph], rehearse: bool) -> None:
-    layers = pytest.importorskip("bench.reader_layers")
+    from bench.reader_layers import GATConvE, edge_encoder
+
     title, dim = ("25 nodes", 8) if rehearse else ("knowledge", 200)
     graph = graphs[title]
-    layer = layers.GATConvE(dim, 4, graph.relations, layers.edge_encoder(dim, 4, graph.relations))
+    forms = original_and_fused(GATConvE(dim, 4, graph.relations, edge_encoder(dim, 4, graph.relations)))
     x, extra = torch.randn(2, graph.nodes, dim)
     arguments = [x, graph.edge_index, graph.edge_type, torch.randint(4, (graph.nodes,)), extra]
-    _time_reader_layer(results, "GATConvE", title, original_and_fused(layer), arguments, rehearse)
+    _time(results, forms, arguments, rehearse, **_point("readers", "GATConvE", f"{dim} wide", title, graph))
 
 
 def test_pygat(results: Results, graphs: dict[str, Graph], rehearse: bool) -> None:
-    layers = pytest.importorskip("bench.reader_layers")
+    from bench.reader_layers import GraphAttentionLayer
+
     title = "25 nodes" if rehearse else "citations"
-    arguments = [
-        torch.randn(graphs[title].nodes, 1433),
-        graphs[title].adjacency()[0] + torch.eye(graphs[title].nodes),
-    ]
-    _time_reader_layer(
-        results, "pyGAT", title, original_and_fused(layers.GraphAttentionLayer(1433, 8)), arguments, rehearse
-    )
+    graph, forms = graphs[title], original_and_fused(GraphAttentionLayer(1433, 8))
+    arguments = [torch.randn(graph.nodes, 1433), graph.adjacency()[0] + torch.eye(graph.nodes)]
+    _time(results, forms, arguments, rehearse, **_point("readers", "pyGAT", "1433 to 8", title, graph))
 
 
 def test_hgn(results: Results, source: tuple[str, Tensor], rehearse: bool) -> None:
@@ -170,8 +164,16 @@ def test_hgn(results: Results, source: tuple[str, Tensor], rehearse: bool) -> No
         "factorised and folded": Form(layer, partial(factorised, layer, fold=True)),
     }
     arguments = [x, adj.float(), torch.ones_like(x[..., :1]), torch.randn_like(x[:, 0])]
-    found = _time_reader_layer(results, "HGN", "HotpotQA", forms, arguments, rehearse)
+    point = {"suite": "readers", "layer": "HGN", "shape": f"{dim} wide", "graph": f"{len(adj)} of HotpotQA"}
+    _time(
+        results, forms, arguments, rehearse, **point, nodes=len(adj) * nodes, edges=int(adj.count_nonzero())
+    )
+    found = comparisons(results.suites["layers"])[-1]
     for form, target in (("eager", 20), ("factorised", 2)) if DEVICE.type == "cpu" else ():
-        results.at_least(f"HGN, {form} / fused", found[form]["ms"] / found["fused"]["ms"], target)
-    memory = found["eager"]["peak_mb"] / max(found["fused"]["peak_mb"], _NOISE_MB)
-    results.at_least("HGN, peak memory, original / fused", memory, 20)
+        results.at_least(f"HGN, {form} / fused", found.ms[form] / found.ms["fused"], target)
+    results.at_least("HGN, peak memory, original / fused", found.memory, 20)
+
+
+def test_targets(results: Results) -> None:
+    for what, measured, least, where in targets(comparisons(results.suites["layers"]), DEVICE.type == "cpu"):
+        results.at_least(f"{what} ({where})" if where else what, measured, least)
