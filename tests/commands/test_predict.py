@@ -143,18 +143,18 @@ def test_help_and_evaluate_do_not_load_torch():
 
 
 def test_a_stopped_run_keeps_its_work_but_never_stale_answers(predict, model, tmp_path, monkeypatch):
-    records, select, seen = samples.records(), Pipeline.select, []
+    records, answer, seen = samples.records(), Pipeline.predict, []
     changed = [records[0] | {"context": [["Other", ["Only this."]]]}, *records[1:]]
     expected = predict(changed)
     (tmp_path / "out.json").unlink()
 
-    def stop_once(self, examples):
+    def stop_once(self, examples, *more, **options):
         seen.append([example.id for example in examples])
         if len(seen) == 2:
             raise KeyboardInterrupt
-        return select(self, examples)
+        return answer(self, examples, *more, **options)
 
-    monkeypatch.setattr(Pipeline, "select", stop_once)
+    monkeypatch.setattr(Pipeline, "predict", stop_once)
     assert predict(records, "--batch-size", 1, fails="stopped after 8 questions") is None
     journal = (tmp_path / "out.json.unfinished").read_bytes()
     assert predict(changed) == expected and seen[2] == ["train-1", *seen[1]]
@@ -170,16 +170,16 @@ def test_a_stopped_run_keeps_its_work_but_never_stale_answers(predict, model, tm
 @pytest.fixture
 def stopped(predict, tmp_path, monkeypatch):
     """The journal of a run that was stopped after eight questions, and the whole run's predictions."""
-    expected, select = predict(samples.records()), Pipeline.select
+    expected, answer = predict(samples.records()), Pipeline.predict
     (tmp_path / "out.json").unlink()
 
-    def stopping(self, examples):
+    def stopping(self, examples, *more, **options):
         if examples[0].id != "train-1":
             raise KeyboardInterrupt
-        return select(self, examples)
+        return answer(self, examples, *more, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Pipeline, "select", stopping)
+        patch.setattr(Pipeline, "predict", stopping)
         predict(samples.records(), "--batch-size", 1, fails="stopped after 8 questions")
     return tmp_path / "out.json.unfinished", expected
 
