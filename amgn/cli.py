@@ -1,7 +1,6 @@
 """The `amgn` command. Heavy imports wait inside the commands that need them."""
 
 import io
-import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -37,6 +36,8 @@ Model = Annotated[
 ]
 Precision = Annotated[str, typer.Option(help="The encoders' arithmetic: auto, fp32, bf16, fp16 or int8.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Fractions = Annotated[bool, typer.Option("--json", help="Print fractions as JSON.")]
+Aliases = Annotated[Path | None, typer.Option(help="2WikiMultihopQA's id_aliases.json.")]
 
 
 def _refuse_to_replace_page(out: Path) -> None:
@@ -125,7 +126,7 @@ def predict(
     precision: Precision = "auto",
 ) -> None:
     """Write answers and supporting facts in the data set's official format. A stopped run resumes."""
-    from amgn.predict_file import predict_file
+    from amgn.commands.predict import predict_file
     from amgn.utils.memory import keep_freed_memory
 
     keep_freed_memory()
@@ -136,48 +137,27 @@ def predict(
 def evaluate(
     predictions: Annotated[Path, typer.Argument(help="A prediction file in the official format.")],
     gold: Data,
-    as_json: Annotated[bool, typer.Option("--json", help="Print fractions as JSON.")] = False,
-    aliases: Annotated[Path | None, typer.Option(help="2WikiMultihopQA's id_aliases.json.")] = None,
+    as_json: Fractions = False,
+    aliases: Aliases = None,
 ) -> None:
     """Score predictions by the data set's own rules, overall and by question type."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    from amgn.commands.score import evaluate_file
 
-    from amgn.data import metrics
-    from amgn.data.gold import read_labels, shared_convention
-    from amgn.data.submission import Submission
+    evaluate_file(predictions, gold, aliases, as_json=as_json)
 
-    submission, labels = Submission.load(predictions), read_labels(gold, aliases)
-    if labels.keys().isdisjoint([*submission.answer, *submission.sp]):
-        raise UserError(f"no id in {predictions} is a question of {gold}")
-    convention = shared_convention((label.convention for label in labels.values()), gold)
-    supported = {id for id, label in labels.items() if label.facts}
-    if supported and submission.sp and (convention == "musique") != (submission.convention == "musique"):
-        raise UserError(f"only one of {predictions} and {gold} is in MuSiQue's format")
-    if missing := len((labels.keys() - submission.answer.keys()) | (supported - submission.sp.keys())):
-        print(f"{missing:,} of {len(labels):,} questions lack a prediction and score zero", file=sys.stderr)
-    if bare := len(labels) - len(supported):
-        print(
-            f"{bare:,} of {len(labels):,} questions have no supporting facts, and count for the answer alone",
-            file=sys.stderr,
-        )
-    if supported and convention != "hotpotqa":
-        print(
-            "joint is answer times support, as in HotpotQA, and not an official figure here", file=sys.stderr
-        )
-    overall, by_type = metrics.evaluate(submission, labels), metrics.evaluate_by_type(submission, labels)
-    if as_json:
-        print(json.dumps({**overall, "by_type": by_type}, indent=2))
-        return
-    table = Table("Questions", "Task", "EM", "F1", "Precision", "Recall")
-    for name, scores in [("all", overall), *by_type.items()]:
-        for task, prefix in metrics.PREFIXES.items():
-            if f"{prefix}em" in scores:
-                figures = (f"{100 * scores[prefix + key]:.2f}" for key in metrics.Score._fields)
-                table.add_row(Text(printable(name)), task, *figures)
-        table.add_section()
-    Console().print(table)
+
+@app.command(cls=Command)
+def compare(
+    a: Annotated[Path, typer.Argument(help="The baseline's prediction file.")],
+    b: Annotated[Path, typer.Argument(help="The prediction file to compare with it.")],
+    gold: Data,
+    as_json: Fractions = False,
+    aliases: Aliases = None,
+) -> None:
+    """Give B's scores less A's, with paired bootstrap intervals, overall and by question type."""
+    from amgn.commands.score import compare_files
+
+    compare_files(a, b, gold, aliases, as_json=as_json)
 
 
 @app.command(cls=Command)

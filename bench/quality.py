@@ -14,6 +14,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from amgn import Collection, Pipeline
+from amgn.data.bootstrap import differences, intervals
 from amgn.data.example import Example
 from amgn.data.files import read
 from amgn.data.metrics import score_question
@@ -32,15 +33,7 @@ from bench.chains import chain_figures
 
 Figures = dict[str, float]
 
-_RESAMPLES = 10_000
 _CONFIDENCE_EDGES = (0.25, 0.5, 0.75)
-
-
-def interval(values: np.ndarray) -> tuple[float, float, float]:
-    """The mean over questions, and its 95% percentile bootstrap interval."""
-    means = values[np.random.default_rng(0).integers(len(values), size=(_RESAMPLES, len(values)))].mean(1)
-    low, high = np.quantile(means, [0.025, 0.975])
-    return float(values.mean()), float(low), float(high)
 
 
 def _scores(example: Example, prediction: Prediction) -> Figures:
@@ -63,19 +56,13 @@ def _figures(example: Example, shown: Explanation) -> Figures:
     return figures
 
 
-def _percent(rows: Sequence[Figures], key: str) -> np.ndarray:
-    """Of the questions that have this figure: those without supporting facts lack some."""
-    return 100 * np.array([row[key] for row in rows if key in row], dtype=float)
-
-
 def _print(name: str, rows: Sequence[Figures], baseline: Sequence[Figures] | None = None) -> None:
     print(f"\n{name}: {len(rows)} questions, in percent")
-    for key in dict.fromkeys(key for row in rows for key in row):
-        values = _percent(rows, key)
-        line = "  {:<33}{:5.1f} [{:.1f}, {:.1f}]".format(key, *interval(values))
-        if baseline and len(_percent(baseline, key)) == len(values):
-            gaps = values - _percent(baseline, key)
-            line += "   less the first: {:+.1f} [{:+.1f}, {:+.1f}]".format(*interval(gaps))
+    gaps = differences(baseline, rows) if baseline else {}
+    for key, interval in intervals(rows).items():
+        line = "  {:<33}{:5.1f} [{:.1f}, {:.1f}]".format(key, *(100 * value for value in interval))
+        if key in gaps:
+            line += "   less the first: {:+.1f} [{:+.1f}, {:+.1f}]".format(*(100 * gap for gap in gaps[key]))
         print(line)
     bins = np.digitize([row["confidence"] for row in rows], _CONFIDENCE_EDGES)
     for index in sorted(set(bins)):

@@ -12,15 +12,15 @@ import torch
 from amgn_kernels import graph_attention
 from amgn_kernels.backends import refusal
 from amgn_kernels.bench.timing import DEVICE, synchronize
-from amgn_kernels.bench.workloads import Attention, Hop, Point
+from amgn_kernels.bench.workloads import Attention, BenchCase, Hop
 from amgn_kernels.ops.graph_attention import Score
 
-POINTS = [
-    Point(graphs=2, dtype="bfloat16"),
-    Point(graphs=150, dtype="bfloat16"),  # Enough for a program for each graph.
-    Point(graphs=150, nodes=111, dim=37, density="0.05", dtype="float16"),
-    Point(graphs=1, nodes=17, dim=36, density="0.3", dtype="float32"),
-    Point(graphs=1, nodes=300, dim=44, dtype="float32"),
+CASES = [
+    BenchCase(graphs=2, dtype="bfloat16"),
+    BenchCase(graphs=150, dtype="bfloat16"),  # Enough for a program for each graph.
+    BenchCase(graphs=150, nodes=111, dim=37, density="0.05", dtype="float16"),
+    BenchCase(graphs=1, nodes=17, dim=36, density="0.3", dtype="float32"),
+    BenchCase(graphs=1, nodes=300, dim=44, dtype="float32"),
 ]
 
 
@@ -36,21 +36,22 @@ def _edge_list(senders: int, receivers: int, edges: int) -> None:
     for score, weight in scores.items():
         print(f"graph_attention with {score} scores on {edges} edges", flush=True)
         nodes = leaf(receivers), leaf(senders), leaf(senders), torch.stack(ends).to(DEVICE)
-        terms: dict[str, Any] = {"score_weight": weight, "edge_key": leaf(edges), "edge_value": leaf(edges)}
+        terms: dict[str, Any] = {"score_weight": weight, "edge_value": leaf(edges)}
+        terms["edge_key"] = None if score == "additive" else leaf(edges)
         graph_attention(*nodes, score=score, dropout=0.1, backend="triton", **terms).sum().backward()
         synchronize()
 
 
 def main() -> None:
     rehearse = "--rehearse" in sys.argv
-    points = [Point(graphs=1, nodes=17, dim=8, dtype="float32")] if rehearse else POINTS
+    cases = [BenchCase(graphs=1, nodes=17, dim=8, dtype="float32")] if rehearse else CASES
     backends = [name for name in ("triton", "cuda") if refusal(name, DEVICE, torch.float32) is None]
     if not backends:
         sys.exit("error: no GPU backend runs here")
-    for point in points:
-        for work in (Hop(point), Attention(point))[: 1 if point.graphs > 2 else 2]:
-            for backend in backends[: 1 if point.graphs > 2 else 2]:
-                print(f"{type(work).__name__} at {point} on {backend}", flush=True)
+    for case in cases:
+        for work in (Hop(case), Attention(case))[: 1 if case.graphs > 2 else 2]:
+            for backend in backends[: 1 if case.graphs > 2 else 2]:
+                print(f"{type(work).__name__} at {case} on {backend}", flush=True)
                 for backward in (False, True):
                     work.runner(work.fused(backend), backward=backward)()
                 synchronize()

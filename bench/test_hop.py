@@ -12,7 +12,7 @@ from amgn_kernels.bench.contest import PASSES, best_times, compete, fused_backen
 from amgn_kernels.bench.quick import LARGE, PAPER, QUICK, REHEARSAL, WORKLOADS
 from amgn_kernels.bench.results import Results
 from amgn_kernels.bench.timing import DEVICE, interleave, peak_megabytes
-from amgn_kernels.bench.workloads import Hop, Point
+from amgn_kernels.bench.workloads import BenchCase, Hop
 
 AXES: dict[str, list[Any]] = {
     "graphs": [1, 8, 32, 1024],
@@ -27,34 +27,35 @@ SWEEP = [("sweep", replace(PAPER, **{axis: value})) for axis, values in AXES.ite
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     option = metafunc.config.getoption
     cases = REHEARSAL if option("rehearse") else QUICK + SWEEP * option("sweep")
-    if "point" in metafunc.fixturenames:
-        metafunc.parametrize(("suite", "point"), cases, ids=[f"{suite}-{point}" for suite, point in cases])
+    if "case" in metafunc.fixturenames:
+        metafunc.parametrize(("suite", "case"), cases, ids=[f"{suite}-{case}" for suite, case in cases])
 
 
 def test_op(
-    benchmark: Any, results: Results, source: tuple[str, Tensor], rehearse: bool, suite: str, point: Point
+    benchmark: Any, results: Results, source: tuple[str, Tensor], rehearse: bool, suite: str, case: BenchCase
 ) -> None:
-    work = WORKLOADS.get(suite, Hop)(point, source[1] if source[0] == "file" else None)
-    headline = (suite, point) == QUICK[0]
+    work = WORKLOADS.get(suite, Hop)(case, source[1] if source[0] == "file" else None)
+    headline = (suite, case) == QUICK[0]
     rows = compete(
         work,
         benchmark,
         budget=0 if rehearse else 15 if headline else 3,
         narrower=suite == "hop",
-        without=COMPILED if rehearse else (),
+        # On a CPU they take a minute to compile at each point of the sweep, and never lead at the headline.
+        without=COMPILED if rehearse or (suite == "sweep" and DEVICE.type == "cpu") else (),
     )
     for row in rows:
         results.add(suite, **row)
 
     for name_of_pass, backward in PASSES.items():
-        label, ms = f"{suite} {point} {name_of_pass}", best_times(rows, name_of_pass)
+        label, ms = f"{suite} {case} {name_of_pass}", best_times(rows, name_of_pass)
         ours, best = ms[rows[0]["contender"]], min(ms[name] for name in HOP_BASELINES if name in ms)
         on_gpu = DEVICE.type == "cuda"
         target = (3 if on_gpu else 2.3 if backward else 2) if headline else 0.95
         results.at_least(f"{label}, fastest baseline / ours", best / ours, target)
         if headline and not on_gpu:
             results.at_most(f"{label}, ours / floor", ours / ms["floor"], 1.5 if backward else 1.25)
-        if on_gpu and point == LARGE and not backward:
+        if on_gpu and case == LARGE and not backward:
             results.at_most(f"{label}, ours / floor", ours / ms["floor"], 1.5)
 
 
@@ -62,11 +63,11 @@ def test_growth(benchmark: Any, results: Results, source: tuple[str, Tensor], re
     """Ten times the batch may take ten times the time and memory, within a quarter."""
     small = REHEARSAL[0][1] if rehearse else replace(PAPER, graphs=100)
     runs = {}
-    for point in (small, replace(small, graphs=10 * small.graphs)):
-        hop = Hop(point, source[1])
+    for case in (small, replace(small, graphs=10 * small.graphs)):
+        hop = Hop(case, source[1])
         make = hop.fused(fused_backends(hop.dtype)[0])
         parity.require(hop.errors(make))
-        runs[str(point.graphs)] = hop.runner(make, backward=True)
+        runs[str(case.graphs)] = hop.runner(make, backward=True)
     timings = interleave(runs, benchmark)
     peaks = {graphs: peak_megabytes(run) for graphs, run in runs.items()}
     for graphs in runs:

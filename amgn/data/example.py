@@ -84,6 +84,7 @@ class Example:
     paragraphs: tuple[Paragraph, ...]
     labels: Labels | None = None
     convention: Convention = "hotpotqa"
+    retrieved: bool = False  # Whether a search found the paragraphs, so that those needed may be missing.
 
     def readable(self) -> list[int]:
         """Indices of the paragraphs that hold a sentence."""

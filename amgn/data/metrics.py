@@ -3,7 +3,7 @@
 import re
 import string
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from amgn.data.example import Convention, Fact, Labels
@@ -75,19 +75,34 @@ def score_question(labels: Labels, answer: str | None, facts: Iterable[Fact] | N
     return dict(zip(KEYS, (*said, *cited, *joint), strict=True))
 
 
-def evaluate(submission: Submission, gold: Mapping[str, Labels]) -> dict[str, float]:
-    """Means over `gold`, as fractions. Support and joint are over the questions that have facts, if any."""
-    rows = [
+def score_questions(submission: Submission, gold: Mapping[str, Labels]) -> list[dict[str, float]]:
+    """The figures of each question of `gold`, in its order."""
+    return [
         score_question(labels, submission.answer.get(id), submission.sp.get(id))
         for id, labels in gold.items()
     ]
+
+
+def means(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Each figure's mean over the questions that have it."""
     columns = {key: [row[key] for row in rows if key in row] for key in KEYS}
     return {key: sum(column) / len(column) for key, column in columns.items() if column}
 
 
-def evaluate_by_type(submission: Submission, gold: Mapping[str, Labels]) -> dict[str, dict[str, float]]:
+def evaluate(submission: Submission, gold: Mapping[str, Labels]) -> dict[str, float]:
+    """Means over `gold`, as fractions. Support and joint are over the questions that have facts, if any."""
+    return means(score_questions(submission, gold))
+
+
+def by_type(gold: Mapping[str, Labels]) -> dict[str, dict[str, Labels]]:
+    """The questions of each type, with the types in alphabetical order."""
     groups: dict[str, dict[str, Labels]] = {}
     for id, labels in gold.items():
         if labels.type:
             groups.setdefault(labels.type, {})[id] = labels
-    return {kind: evaluate(submission, groups[kind]) for kind in sorted(groups)}
+    return dict(sorted(groups.items()))
+
+
+def evaluate_by_type(submission: Submission, gold: Mapping[str, Labels]) -> dict[str, dict[str, float]]:
+    """`evaluate` for each type of question."""
+    return {kind: evaluate(submission, labels) for kind, labels in by_type(gold).items()}

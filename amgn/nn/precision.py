@@ -45,7 +45,7 @@ class Int8Linear(nn.Module):
         self._bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias.detach()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """(..., I) -> (..., O)"""
+        """As `nn.Linear`, from (..., I) to (..., O)."""
         rows = inputs.reshape(-1, inputs.shape[-1])
         low, high = rows.amin(1, keepdim=True), rows.amax(1, keepdim=True)
         step = (high - low).clamp(min=1e-12) / 255

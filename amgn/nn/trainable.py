@@ -13,4 +13,4 @@ class Trainable(nn.Module, ABC):
 
     @abstractmethod
     def loss(self, output: Any, batch: Any) -> Tensor:
-        """(B,): one loss an example."""
+        """The (B,) losses of a batch, from what `forward` gave for it: one for each example."""

@@ -119,4 +119,5 @@ class Collection:
     def example(self, question: str, id: str = "0") -> Example:
         question = unicodedata.normalize("NFC", parse_question(question))
         found = [self.passages[i] for i in self.search(question)]
-        return Example(id, question, tuple(found[i].paragraph() for i in without_rivals(question, found)))
+        paragraphs = tuple(found[i].paragraph() for i in without_rivals(question, found))
+        return Example(id, question, paragraphs, retrieved=True)

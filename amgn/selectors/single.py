@@ -21,11 +21,11 @@ class SingleSelector(Selector):
     collate = staticmethod(collate_pairs)
 
     def forward(self, batch: PairBatch) -> Tensor:
-        """(B,) float32 logits that the paragraph holds a supporting fact."""
+        """Score each pair: (B,) float32 logits that its paragraph holds a supporting fact."""
         return encoder.run(self.classifier, batch.tokens).logits[:, 0].float()
 
     def loss(self, output: Tensor, batch: PairBatch) -> Tensor:
-        """(B,)"""
+        """The (B,) binary cross-entropy of those logits."""
         return F.binary_cross_entropy_with_logits(output, batch.relevant.float(), reduction="none")
 
     @torch.inference_mode()

@@ -108,7 +108,7 @@ class TwoHopSelector(Selector):
         return reading.score, self._chains(reading, reading, batch.links)
 
     def loss(self, output: tuple[Tensor, Tensor], batch: CandidateBatch) -> Tensor:
-        """(B,). The data does not say which gold paragraph comes first, so both orders count."""
+        """The (B,) losses. The data does not say which gold paragraph comes first, so both orders count."""
         (alone, chains), present = output, batch.present
         gold = torch.zeros_like(present).masked_scatter(present, batch.pairs.relevant.bool())
         distinct = ~torch.eye(present.shape[1], dtype=torch.bool, device=present.device)
@@ -121,9 +121,9 @@ class TwoHopSelector(Selector):
 
     @torch.inference_mode()
     def select(self, encode: PairEncoder, examples: Sequence[Example]) -> list[Selection]:
-        # Its certainty was learnt on a data set's pairs, so for users' documents it never stops early.
+        # Its certainty was learnt where the right pair is always there, which a search cannot promise.
         return [
-            choose(pairs, self.config.top_k, 1 if example.paragraphs[0].file else self.config.coverage)
+            choose(pairs, self.config.top_k, 1 if example.retrieved else self.config.coverage)
             for example, pairs in zip(examples, self.score_pairs(encode, examples), strict=True)
         ]
 

@@ -22,7 +22,10 @@ def _could_be_a_person(words: tuple[str, ...]) -> bool:
 
 
 def same_name(left: Sequence[str], right: Sequence[str]) -> np.ndarray:
-    """(len(left), len(right)) bool: equal but for case, articles and punctuation, or surname and name."""
+    """Which mentions name the same thing, as (len(left), len(right)) bool.
+
+    Two do if they are equal but for case, articles and punctuation, or if one is the other's surname.
+    """
     exact, by_surname = defaultdict(list), defaultdict(list)
     for j, words in enumerate(map(_words, right)):
         exact[words].append(j)

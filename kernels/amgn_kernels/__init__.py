@@ -1,7 +1,7 @@
 """Fused graph attention: over edge lists, and over small multi-relation graphs."""
 
 from amgn_kernels.adapters import NotCovered, fuse, fusion_report, register_adapter, unfuse
-from amgn_kernels.backends import MAX_NODES, BackendUnavailable, backend_for
+from amgn_kernels.backends import MAX_NODES, BackendUnavailable, backend_for, register_backend
 from amgn_kernels.edges import pack_edge_index, pack_edge_types, pack_masks, unpack_edges
 from amgn_kernels.layers import GroupUpdate, HopUpdate, RelationAttention
 from amgn_kernels.ops.graph_attention import graph_attention
@@ -26,6 +26,7 @@ __all__ = [
     "pack_edge_types",
     "pack_masks",
     "register_adapter",
+    "register_backend",
     "relation_attention",
     "unfuse",
     "unpack_edges",

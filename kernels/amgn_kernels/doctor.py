@@ -10,6 +10,8 @@ import torch
 from amgn_kernels import parity
 from amgn_kernels.backends import BACKENDS, DTYPES, load, refusal
 
+_CPU = torch.device("cpu")
+
 
 class Finding(NamedTuple):
     backend: str
@@ -36,18 +38,18 @@ def _errors(backend: str, device: torch.device, dtype: torch.dtype) -> list[pari
         torch.rand(shape, device=device) < 0.04
     )
     weights = [normal(*shape, dim) / dim**0.5 for _ in groups for shape in ((2, 2), (dim,))]
-    judge = parity.HopJudge(edges, groups, [normal(graphs, nodes, dim), *weights])
+    check = parity.HopParityCheck(edges, groups, [normal(graphs, nodes, dim), *weights])
     scores = normal(graphs, heads, 2, nodes), normal(graphs, heads, 2, nodes)
     return [
-        *judge(partial(parity.bind_hop, backend=backend)),
+        *check(partial(parity.bind_hop, backend=backend)),
         *parity.compare_attention(backend, *scores, normal(graphs, heads, nodes, 32), edges),
     ]
 
 
 def _examine(backend: str) -> Finding:
-    device = (
-        torch.device("cuda", 0) if backend != "cpp" and torch.cuda.is_available() else torch.device("cpu")
-    )
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else _CPU
+    if refusal(backend, device, torch.float32) and not refusal(backend, _CPU, torch.float32):
+        device = _CPU
     reasons = {dtype: refusal(backend, device, dtype) for dtype in DTYPES}
     if all(reasons.values()):
         return Finding(backend, "unavailable", str(reasons[torch.float32]))

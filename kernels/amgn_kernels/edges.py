@@ -18,12 +18,27 @@ def _require_range(values: Tensor, name: str, low: int, high: int) -> None:
 
 
 def unpack_edges(edges: Tensor, relations: Sequence[int]) -> Tensor:
-    """(B, N, N) uint8 -> (B, R, N, N) bool, one mask for each of `relations`."""
+    """Split a bitmask into one mask for each relation.
+
+    Args:
+        edges: (B, N, N) uint8.
+        relations: The R bit numbers to take.
+
+    Returns:
+        (B, R, N, N) bool, receiver then sender.
+    """
     return torch.stack([edges & (1 << relation) != 0 for relation in relations], 1)
 
 
 def pack_masks(masks: Tensor) -> Tensor:
-    """(B, R, N, N) bool, receiver then sender -> (B, N, N) uint8."""
+    """Join one mask for each relation into a bitmask.
+
+    Args:
+        masks: (B, R, N, N) bool, receiver then sender, with up to 8 relations.
+
+    Returns:
+        (B, N, N) uint8.
+    """
     if masks.dtype != torch.bool or masks.ndim != 4 or not 1 <= masks.shape[1] <= MAX_RELATIONS:
         raise ValueError(
             f"masks must be bool (B, R, N, N) with R in 1..{MAX_RELATIONS}, "
@@ -34,7 +49,14 @@ def pack_masks(masks: Tensor) -> Tensor:
 
 
 def pack_edge_types(types: Tensor) -> Tensor:
-    """(B, N, N) integers, 0 for no edge and r + 1 for relation r -> (B, N, N) uint8."""
+    """Turn a matrix of edge types into a bitmask.
+
+    Args:
+        types: (B, N, N) integers: 0 for no edge, and r + 1 for relation r.
+
+    Returns:
+        (B, N, N) uint8.
+    """
     _require_range(types, "edge types", 0, MAX_RELATIONS)
     return type_bits(types)
 
@@ -47,10 +69,15 @@ def type_bits(types: Tensor) -> Tensor:
 def pack_edge_index(
     edge_index: Tensor, edge_type: Tensor | None = None, *, num_nodes: int, batch: Tensor | None = None
 ) -> Tensor:
-    """PyG's (2, E) senders and receivers, with (E,) relations from 0 -> (B, N, N) uint8.
+    """Turn PyG's edge list into a bitmask.
 
-    `batch` (num_nodes,) is PyG's sorted graph number of each node; without it there is one graph.
-    Nodes are placed as `torch_geometric.utils.to_dense_batch` places them.
+    Args:
+        edge_index: (2, E), senders then receivers.
+        edge_type: (E,) relations from 0 to 7. By default all are 0.
+        batch: (num_nodes,), each node's graph, sorted. By default there is one graph.
+
+    Returns:
+        (B, N, N) uint8, with the nodes placed as `torch_geometric.utils.to_dense_batch` places them.
     """
     if edge_index.ndim != 2 or len(edge_index) != 2:
         raise ValueError(f"edge_index must have shape (2, E), got {tuple(edge_index.shape)}")

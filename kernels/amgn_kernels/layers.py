@@ -39,7 +39,15 @@ class GroupUpdate(nn.Module):
             self.register_buffer("proj_weight", torch.eye(dim), persistent=False)
 
     def forward(self, nodes: Tensor, edges: Tensor) -> Tensor:
-        """(B, N, D) and (B, N, N) uint8 -> (B, N, D)."""
+        """Update the nodes along this group.
+
+        Args:
+            nodes: (B, N, D).
+            edges: (B, N, N) uint8, the relation bitmask.
+
+        Returns:
+            (B, N, D).
+        """
         return group_update(
             nodes,
             edges,
@@ -51,7 +59,7 @@ class GroupUpdate(nn.Module):
         )
 
     def attention_weights(self, nodes: Tensor, edges: Tensor) -> Tensor:
-        """(B, N, D) and (B, N, N) uint8 -> (B, R, N, N), receiver then sender."""
+        """The weights that `forward` gives the links of these inputs: (B, R, N, N), receiver then sender."""
         scores = node_scores(nodes, self.score_weight.to(nodes.dtype))
         return attention_weights(
             *scores, edges, negative_slope=self.negative_slope, relations=self.relations
@@ -74,7 +82,15 @@ class HopUpdate(nn.ModuleDict):
         return list(self.values())  # type: ignore[arg-type]
 
     def forward(self, nodes: Tensor, edges: Tensor) -> Tensor:
-        """(B, N, D) and (B, N, N) uint8 -> (B, N, D)."""
+        """Update the nodes along each group in turn.
+
+        Args:
+            nodes: (B, N, D).
+            edges: (B, N, N) uint8, the relation bitmask.
+
+        Returns:
+            (B, N, D).
+        """
         updates = self._updates()
         settings = {(update.negative_slope, update.backend) for update in updates}
         if len(settings) != 1:
@@ -90,7 +106,7 @@ class HopUpdate(nn.ModuleDict):
         )
 
     def attention_weights(self, nodes: Tensor, edges: Tensor) -> dict[str, Tensor]:
-        """(B, N, D) and (B, N, N) uint8 -> each update's (B, R, N, N), receiver then sender."""
+        """The weights that `forward` gives the links, by update: (B, R, N, N), receiver then sender."""
         updates, states = self._updates(), [nodes]
         for update in updates[:-1]:
             states.append(update(states[-1], edges))
@@ -133,14 +149,22 @@ class RelationAttention(nn.Module):
         self.score_weight = _uniform(2, heads, num_relations, head_dim)
 
     def _scores(self, nodes: Tensor) -> Tensor:
-        """(2, B, H, R, N). Folding the two weights first saves a pass over the values."""
+        """Receiver and sender scores, (2, B, H, R, N). Folding the weights saves a pass over the values."""
         value_weight = self.value_weight.expand(self.score_weight.shape[2], -1, -1, -1)
         return torch.einsum(
             "bni,shri->sbhrn", nodes, torch.einsum("shrd,rhdi->shri", self.score_weight, value_weight)
         )
 
     def forward(self, nodes: Tensor, edges: Tensor) -> Tensor:
-        """(B, N, in_dim) and (B, N, N) uint8 -> (B, N, heads * head_dim)."""
+        """Attend over each node's incoming links.
+
+        Args:
+            nodes: (B, N, in_dim).
+            edges: (B, N, N) uint8, the relation bitmask.
+
+        Returns:
+            (B, N, heads * head_dim).
+        """
         values = nodes @ self.value_weight.flatten(0, 2).T
         values = values.unflatten(-1, self.value_weight.shape[:3]).transpose(1, 3).squeeze(2)
         receiver, sender = self._scores(nodes)
@@ -157,7 +181,7 @@ class RelationAttention(nn.Module):
         return out.transpose(1, 2).flatten(2)
 
     def attention_weights(self, nodes: Tensor, edges: Tensor) -> Tensor:
-        """(B, N, in_dim) and (B, N, N) uint8 -> (B, H, R, N, N), receiver then sender, before dropout."""
+        """The weights that `forward` gives the links before dropout: (B, H, R, N, N), receiver first."""
         receiver, sender = self._scores(nodes)
         return attention_weights(
             receiver, sender, edges, normalize=self.normalize, negative_slope=self.negative_slope

@@ -46,7 +46,7 @@ def _size(tensor: Tensor) -> float:
     return float(tensor.double().square().sum() / max(tensor.numel(), 1)) ** 0.5
 
 
-class Judge:
+class ParityCheck:
     """An op may be twice as far from `oracle` in float64 as `oracle` itself is in the inputs' dtype."""
 
     def __init__(self, oracle: Op, inputs: dict[str, Tensor], upstream: Tensor) -> None:
@@ -94,12 +94,12 @@ def away_from_kinks(nodes: Tensor, edges: Tensor, score: Tensor, proj: Tensor, o
 
 def update_judge(
     nodes: Tensor, edges: Tensor, score: Tensor, proj: Tensor, relations: Sequence[int], slope: float = 0.2
-) -> Judge:
+) -> ParityCheck:
     """Judges an `op(nodes, score_weight, proj_weight)` as a `group_update`, forward and backward."""
     options = Options(tuple(relations), slope)
     upstream = torch.randn_like(nodes) * away_from_kinks(nodes, edges, score, proj, options)
     oracle = bind_update(edges, relations, negative_slope=slope, backend="reference")
-    return Judge(oracle, {"nodes": nodes, "score_weight": score, "proj_weight": proj}, upstream)
+    return ParityCheck(oracle, {"nodes": nodes, "score_weight": score, "proj_weight": proj}, upstream)
 
 
 def bind_update(edges: Tensor, relations: Sequence[int], **options: Any) -> Op:
@@ -113,7 +113,7 @@ def bind_hop(edges: Tensor, groups: Groups, **options: Any) -> Op:
     )
 
 
-class HopJudge:
+class HopParityCheck:
     """Judges a `make(edges, groups)` that gives ops like `bind_hop`'s.
 
     Rounding in one update can flip a ReLU in the next, so no upstream gradient avoids all the kinks of a hop.
@@ -129,7 +129,7 @@ class HopJudge:
         ]
         self._upstream = torch.randn_like(nodes)
         named = {f"input {index}": tensor for index, tensor in enumerate(self._inputs)}
-        self._whole = Judge(bind_hop(edges, groups, backend="reference"), named, self._upstream)
+        self._whole = ParityCheck(bind_hop(edges, groups, backend="reference"), named, self._upstream)
 
     def __call__(
         self, make: Callable[[Tensor, Groups], Op], *, backward: bool = True, fused: bool = True
@@ -140,8 +140,8 @@ class HopJudge:
             [make(self._edges, [group]) for group in self._groups],
         )
         errors = self._whole(whole, backward=False)
-        for judge, update in zip(self._updates, updates, strict=True):
-            errors += judge(update, backward=backward)
+        for check, update in zip(self._updates, updates, strict=True):
+            errors += check(update, backward=backward)
         if backward and fused:
             expected = results(partial(in_turn, updates), self._inputs, self._upstream)
             found = results(whole, self._inputs, self._upstream)
@@ -169,7 +169,7 @@ def compare_attention(
             return relation_attention(receiver, sender, values, edges, backend=backend, **options)
 
     inputs = {"receiver_score": receiver, "sender_score": sender, "values": values}
-    return Judge(partial(attend, "reference"), inputs, upstream)(partial(attend, backend))
+    return ParityCheck(partial(attend, "reference"), inputs, upstream)(partial(attend, backend))
 
 
 def require(errors: Sequence[Error]) -> float:

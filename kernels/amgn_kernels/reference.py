@@ -37,7 +37,7 @@ def kept_links(seed: Tensor, plane: Tensor, link: Tensor, threshold: int) -> Ten
 def attention_weights(
     receiver_score: Tensor, sender_score: Tensor, edges: Tensor, options: Options
 ) -> Tensor:
-    """(B, H, R, N) twice and (B, N, N) -> (B, H, R, N, N), receiver then sender."""
+    """The softmax over the links, from (B, H, R, N) scores: (B, H, R, N, N), receiver then sender."""
     linked = unpack_edges(edges, options.relations)[:, None]
     scores = F.leaky_relu(receiver_score[..., :, None] + sender_score[..., None, :], options.slope)
     scores = torch.where(linked, scores, -torch.inf)
@@ -57,7 +57,7 @@ def relation_attention(
     seed: Tensor | None,
     options: Options,
 ) -> Tensor:
-    """Scores (B, H, R, N), values (B, H, N, D) or (B, H, R, N, D) -> (B, H, N, D)."""
+    """The definition of `amgn_kernels.relation_attention`, with its shapes."""
     weights = attention_weights(receiver_score, sender_score, edges, options)
     if seed is not None:
         weights = weights * dropout_mask(seed, weights.shape, options.drop_threshold) * options.keep_scale
@@ -85,7 +85,7 @@ def group_update(
     options: Options,
     aggregate: Callable[[Tensor, Tensor, Tensor, Options], Tensor] = aggregate,
 ) -> Tensor:
-    """(B, N, D), (B, N, N), (R, 2, D), (D, D) -> (B, N, D)."""
+    """The definition of `amgn_kernels.group_update`, with its shapes. `aggregate` is its attention."""
     linked = edges & sum(1 << bit for bit in options.relations) != 0
     receives, sends = linked.any(2)[..., None], linked.any(1)[..., None]
     # A zero weight would not stop a NaN, so rows with no edge are left out, and so are their gradients.

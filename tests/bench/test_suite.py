@@ -8,7 +8,7 @@ from amgn_kernels import parity, unpack_edges
 from amgn_kernels.bench import contest, graphs
 from amgn_kernels.bench.baselines import COMPILED
 from amgn_kernels.bench.timing import interleave
-from amgn_kernels.bench.workloads import Attention, Hop, Point
+from amgn_kernels.bench.workloads import Attention, BenchCase, Hop
 from bench import report
 
 
@@ -43,7 +43,7 @@ def test_saved_graphs_must_be_a_bitmask(tmp_path):
 @pytest.mark.parametrize("workload", [Hop, Attention])
 @pytest.mark.parametrize("density", ["real", "1.0"])
 def test_the_baselines_compute_the_op_in_each_form(workload, density):
-    work = workload(Point(graphs=2, nodes=16, dim=8, density=density, dtype="float32"))
+    work = workload(BenchCase(graphs=2, nodes=16, dim=8, density=density, dtype="float32"))
     forms = [
         make for name, forms in work.baselines().items() if name not in COMPILED for make in forms.values()
     ]
@@ -53,7 +53,7 @@ def test_the_baselines_compute_the_op_in_each_form(workload, density):
 
 
 def test_a_wrong_baseline_is_not_timed_and_a_wrong_backend_stops_the_run(monkeypatch):
-    work = Attention(Point(graphs=1, nodes=16, dim=8, dtype="float32"))
+    work = Attention(BenchCase(graphs=1, nodes=16, dim=8, dtype="float32"))
     monkeypatch.setattr(contest, "fused_backends", lambda dtype: ["reference"])
     monkeypatch.setattr("amgn_kernels.bench.baselines.SLOPE", 0.3)
     rows = contest.compete(work, budget=0, without=COMPILED)

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from amgn import Pipeline, predict_file
+from amgn import Pipeline
+from amgn.commands import predict as predict_file
 from amgn.data import journal
 from amgn.data.files import read
 from amgn.readers import READERS
@@ -287,12 +288,17 @@ def test_an_ascii_terminal_gets_escapes(tmp_path):
     assert b"pont \\xe9" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
 
 
-def test_the_quality_report_agrees_with_evaluate(predict, amgn_command, model, tmp_path, capsys):
-    predict(samples.records())
-    scores = json.loads(amgn_command("evaluate", tmp_path / "out.json", samples.TRAIN, "--json").stdout)
-    quality.main([samples.TRAIN, str(model), str(model)])
+def test_the_quality_report_agrees_with_evaluate(predict, amgn_command, model, train, tmp_path, capsys):
+    other, scores = tmp_path / "other", []
+    train("--out", other, "--set", f"selector_from={model}", "--set", "reader_training.epochs=1")
+    for folder in (model, other):
+        predict(samples.records(), folder=folder)
+        printed = amgn_command("evaluate", tmp_path / "out.json", samples.TRAIN, "--json").stdout
+        scores.append(100 * json.loads(printed)["joint_f1"])
+    quality.main([samples.TRAIN, str(model), str(other)])
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if "joint F1" in line]
-    assert [row[2] for row in rows] == [f"{100 * scores['joint_f1']:.1f}"] * 2
-    assert rows[1][-3:] == ["+0.0", "[+0.0,", "+0.0]"]
+    assert [row[2] for row in rows] == [f"{score:.1f}" for score in scores]
+    gap, low, high = (float(figure.strip("[,]")) for figure in rows[1][-3:])
+    assert gap == pytest.approx(scores[1] - scores[0], abs=0.06) and low < gap < high < 0
     quality.main([samples.TRAIN, str(model), "--pooled"])
     assert "among the candidates 100.0" in capsys.readouterr().out

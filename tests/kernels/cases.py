@@ -62,10 +62,10 @@ def check_update(target, edges, dim, relations, dtype=torch.float32, slope=0.2):
 
 
 def check_hop(target, edges, dim, groups, dtype=torch.float32):
-    judge = parity.HopJudge(
+    check = parity.HopParityCheck(
         edges.to(target.device), groups, hop_inputs(edges, dim, groups, dtype, target.device)
     )
-    parity.require(judge(partial(parity.bind_hop, backend=target.name)))
+    parity.require(check(partial(parity.bind_hop, backend=target.name)))
 
 
 def check_padding(target, edges, garbage, dtype=torch.float32):

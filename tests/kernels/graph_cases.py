@@ -87,4 +87,4 @@ def check_graph(target, *args, dtype=torch.float32, **kwargs):
     inputs, options = graph_inputs(*args, **kwargs)
     inputs = {name: tensor.to(target.device, dtype) for name, tensor in inputs.items()}
     oracle, op = (bind(inputs, options, backend, target.device) for backend in ("reference", target.name))
-    parity.require(parity.Judge(oracle, inputs, torch.randn_like(oracle(*inputs.values())))(op))
+    parity.require(parity.ParityCheck(oracle, inputs, torch.randn_like(oracle(*inputs.values())))(op))

@@ -46,7 +46,7 @@ def test_many_receivers_of_few_senders(threads, request):
 @pytest.mark.parametrize("instruction_set", cpp.instruction_sets())
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_every_16_bit_value_converts_and_rounds_as_torch_does(dtype, instruction_set):
-    """Node 0 hears the mean of two nodes, which is exact in float32 and then rounded."""
+    """Node 0 receives the mean of two nodes, which is exact in float32 and then rounded."""
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     every = every[~((every.float().abs() < 1e-37) & (every != 0))]  # Halving these would round in float32.
     edges = torch.tensor([[[0, 1, 1], [0, 0, 0], [0, 0, 0]]], dtype=torch.uint8)

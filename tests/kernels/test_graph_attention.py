@@ -124,7 +124,7 @@ def test_one_tensor_as_query_key_and_value(target, score):
     def op(backend):
         return lambda x: graph_attention(x, x, x, edge_index, score=score, **weight, backend=backend)
 
-    parity.require(parity.Judge(op("reference"), {"x": x}, torch.randn_like(x))(op(target.name)))
+    parity.require(parity.ParityCheck(op("reference"), {"x": x}, torch.randn_like(x))(op(target.name)))
 
 
 @cpp_targets
@@ -357,7 +357,7 @@ def test_relation_attention_lists_large_graphs_as_edges(
         random_edges(2, count, 2 / count), 2, relations, 3, per_relation, device=target.device
     )
     options, spy = Options(tuple(range(relations)), 0.2, normalize == "sender"), KernelSpy(monkeypatch)
-    check = parity.Judge(
+    check = parity.ParityCheck(
         lambda *leaves: reference.relation_attention(*leaves, inputs[3], None, options),
         dict(zip(["receiver_score", "sender_score", "values"], inputs, strict=False)),
         torch.randn(2, 2, count, 3, device=target.device),

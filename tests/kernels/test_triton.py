@@ -24,7 +24,7 @@ def test_every_tile_compiles_ahead_of_time_and_fits(arch):
 
     def entry(row):
         kernel = row["kernel"].removeprefix("update_").removeprefix("hop_")
-        return kernel if row["op"] == "update" else "attention", *(row[key] for key in tiles.Case._fields)
+        return kernel if row["op"] == "update" else "attention", *(row[key] for key in tiles.TileKey._fields)
 
     assert set(map(entry, rows)) >= {
         (kernel, *case) for kernel, table in tiles.TILES.items() for case in table
@@ -65,9 +65,9 @@ def table_path(tmp_path, monkeypatch):
 
 def test_a_saved_table_replaces_only_its_own_entries(table_path):
     half, tile = torch.zeros(1).half(), tiles.Tile(32, 32, 32, 8, 1, per_graph=True)
-    tiles.save_table({"forward": {tiles.Case(2, 128): tile}}, table_path)
+    tiles.save_table({"forward": {tiles.TileKey(2, 128): tile}}, table_path)
     assert tiles.tile_for("forward", half, 1, 110) == tile
-    assert tiles.tile_for("forward", half, 1, 200) == tiles.TILES["forward"][tiles.Case(2, 512)]
+    assert tiles.tile_for("forward", half, 1, 200) == tiles.TILES["forward"][tiles.TileKey(2, 512)]
 
 
 @pytest.mark.parametrize(

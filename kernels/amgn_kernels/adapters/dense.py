@@ -22,8 +22,8 @@ from amgn_kernels.backends.cpp_layers import ListedAdjacency
 from amgn_kernels.graph_arguments import GraphOptions, Operands
 from amgn_kernels.ops.arguments import cast
 from amgn_kernels.ops.graph_attention import attend, new_seed
-from amgn_kernels.ops.library import is_traced
 from amgn_kernels.ops.relation_attention import attention_weights, relation_attention
+from amgn_kernels.torch_private import is_traced
 
 _FEW_EDGES = 1000  # With no more than this, starting the work costs more than doing it.
 

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from amgn_kernels.adapters.common import Forward, NotCovered, agrees, check_features, linear, probing
 from amgn_kernels.edges import MAX_RELATIONS, type_bits
 from amgn_kernels.ops.relation_attention import relation_attention
+from amgn_kernels.torch_private import assert_async
 
 # Each project's parameters, and which of them scales the values.
 _MASK_OF = {
@@ -71,7 +72,7 @@ def forward(layer: Any, backend: str, /, *args: Any, **kwargs: Any) -> Tensor:
     types = adj.clamp(0, len(layer.W_type)).to(torch.uint8)
     known = (types == adj).all()
     if torch.compiler.is_compiling():  # A branch on values would break the graph.
-        torch._assert_async(known, "adj holds an edge type that the layer has no weights for")
+        assert_async(known, "adj holds an edge type that the layer has no weights for")
     elif not known:
         raise NotCovered("adj holds an edge type that it has no weights for")
 

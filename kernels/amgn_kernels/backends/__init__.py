@@ -1,36 +1,56 @@
-"""Choosing a backend.
-
-Each is a module with `refusal(device, dtype)`, `attention_forward` and `attention_backward`. Those that
-fuse the projection add `hop_forward` and `hop_backward`. They are imported on first use.
-"""
+"""Choosing a backend. `protocol` says what one provides, and the built-in ones are imported on first use."""
 
 import importlib
 import importlib.util
 import warnings
 from functools import cache
-from types import ModuleType
+from typing import Any
 
 import torch
 
+from amgn_kernels.backends.protocol import Backend
+
 MAX_NODES = 512
-BACKENDS = ("triton", "cuda", "cpp", "reference")
+BACKENDS = ["triton", "cuda", "cpp", "reference"]
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # Their positions are the C ABI's codes.
 
 _FASTEST_FIRST = {"cuda": ("triton", "cuda"), "cpu": ("cpp",)}
+_registered: dict[str, Backend] = {}
 
 
 class BackendUnavailable(RuntimeError):
     """A named backend cannot run these inputs."""
 
 
+def register_backend(name: str, backend: Backend) -> None:
+    """Add a backend to `relation_attention`, `group_update` and `hop_update`.
+
+    Args:
+        name: What `backend=` calls it. "auto" never chooses it.
+        backend: A module or an object with the functions of `protocol.Backend`, or of `HopBackend`.
+    """
+    if name in ("auto", *BACKENDS):
+        raise ValueError(f"there is already a backend named {name!r}")
+    if not isinstance(backend, Backend):
+        raise TypeError("a backend needs refusal, attention_forward and attention_backward")
+    _registered[name] = backend
+    BACKENDS.insert(-1, name)
+
+
 @cache
-def load(name: str) -> ModuleType:
-    return importlib.import_module(f"amgn_kernels.backends.{name}")
+def load(name: str) -> Any:
+    return _registered[name] if name in _registered else importlib.import_module(f"{__name__}.{name}")
+
+
+@torch.compiler.assume_constant_result
+def fuses_hops(name: str) -> bool:
+    """Whether the backend is a `HopBackend`."""
+    return hasattr(load(name), "hop_forward")
 
 
 def check_name(name: str) -> None:
     if name not in ("auto", *BACKENDS):
-        raise ValueError(f"backend must be 'auto' or one of {BACKENDS}, got {name!r}")
+        raise ValueError(f"backend must be 'auto' or one of {tuple(BACKENDS)}, got {name!r}")
 
 
 def refusal(name: str, device: torch.device, dtype: torch.dtype) -> str | None:

@@ -122,7 +122,7 @@ def compete(
         measured = entry.run is not None and not name.startswith("floor") and not name.endswith("+graph")
         peak = peak_megabytes(entry.run) if entry.run and measured else None
         rows.append(
-            {**asdict(work.point), "source": work.source, "pass": name_of_pass, "contender": name}
+            {**asdict(work.case), "source": work.source, "pass": name_of_pass, "contender": name}
             | {"ms": ms, "spread": spread, "peak_mb": peak, "error": entry.error, "note": entry.note}
         )
     return rows

@@ -15,42 +15,42 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from amgn_kernels import parity
-from amgn_kernels.backends.triton.tiles import TILES, Case, Table, Tile, save_table, table_for, table_path
+from amgn_kernels.backends.triton.tiles import TILES, Table, Tile, TileKey, save_table, table_for, table_path
 from amgn_kernels.bench.results import write_rows
 from amgn_kernels.bench.timing import DEVICE, Run, graphed, interleave
-from amgn_kernels.bench.workloads import Attention, Hop, Point, Workload
+from amgn_kernels.bench.workloads import Attention, BenchCase, Hop, Workload
 
-POINTS = {
-    Case(2, 128): Point(dtype="bfloat16"),
-    Case(2, 128, True): Point(graphs=1024, dtype="bfloat16"),
-    Case(4, 128): Point(dtype="float32"),
-    Case(2, 512): Point(nodes=512, dtype="bfloat16"),
+CASES = {
+    TileKey(2, 128): BenchCase(dtype="bfloat16"),
+    TileKey(2, 128, True): BenchCase(graphs=1024, dtype="bfloat16"),
+    TileKey(4, 128): BenchCase(dtype="float32"),
+    TileKey(2, 512): BenchCase(nodes=512, dtype="bfloat16"),
 }
-_REHEARSAL = {Case(4, 128): Point(graphs=1, nodes=16, dim=16, dtype="float32")}
+_REHEARSAL = {TileKey(4, 128): BenchCase(graphs=1, nodes=16, dim=16, dtype="float32")}
 _MARGIN = 0.98  # A new tile must be this much faster, so that noise does not replace the one in use.
 
 
 class Job(NamedTuple):
     kernel: str
-    case: Case
-    point: Point
+    key: TileKey
+    case: BenchCase
     tile: Tile
 
 
-def _designs(tile: Tile, kernel: str, case: Case) -> Iterator[Tile]:
+def _designs(tile: Tile, kernel: str, key: TileKey) -> Iterator[Tile]:
     """The tile itself, and for the forward pass a start in each other design."""
     yield tile
-    if kernel == "forward" and case.max_nodes == 128:
-        yield TILES[kernel][Case(2, 128, many_graphs=not tile.per_graph)]
+    if kernel == "forward" and key.max_nodes == 128:
+        yield TILES[kernel][TileKey(2, 128, many_graphs=not tile.per_graph)]
         yield Tile(32, 64, 64, 4, 2, resident=True)
         yield Tile(64, 64, 128, 8, 3, per_graph=True)
     if kernel == "forward" and not tile.per_graph:
         yield tile._replace(resident=not tile.resident)
 
 
-def neighbours(tile: Tile, kernel: str, case: Case) -> Iterator[Tile]:
+def neighbours(tile: Tile, kernel: str, key: TileKey) -> Iterator[Tile]:
     """The designs, and the tiles that differ from this one in a single setting."""
-    yield from _designs(tile, kernel, case)
+    yield from _designs(tile, kernel, key)
     for field in ("rows", "depth", "outputs"):
         size = getattr(tile, field)
         yield from (tile._replace(**{field: other}) for other in (size // 2, size * 2) if 16 <= other <= 128)
@@ -58,7 +58,7 @@ def neighbours(tile: Tile, kernel: str, case: Case) -> Iterator[Tile]:
     yield from (tile._replace(stages=n) for n in (tile.stages - 1, tile.stages + 1) if 1 <= n <= 5)
 
 
-def grid(tile: Tile, kernel: str, case: Case) -> Iterator[Tile]:
+def grid(tile: Tile, kernel: str, key: TileKey) -> Iterator[Tile]:
     yield tile
     depths = [tile.depth] if kernel == "backward_senders" else [64, 128]
     designs = [(False, False), (True, False), (False, True)] if kernel == "forward" else [(False, False)]
@@ -69,24 +69,24 @@ def grid(tile: Tile, kernel: str, case: Case) -> Iterator[Tile]:
 
 
 @lru_cache(2)
-def _workload(point: Point, attention: bool) -> Workload:
-    return Attention(replace(point, dim=512)) if attention else Hop(point)
+def _workload(case: BenchCase, attention: bool) -> Workload:
+    return Attention(replace(case, dim=512)) if attention else Hop(case)
 
 
 @contextmanager
 def _using(job: Job) -> Iterator[None]:
     entries = table_for(DEVICE)[job.kernel]
-    before, entries[job.case] = entries[job.case], job.tile
+    before, entries[job.key] = entries[job.key], job.tile
     try:
         yield
     finally:
-        entries[job.case] = before
+        entries[job.key] = before
 
 
 def _compile(job: Job) -> None:
     # Just enough graphs to reach the same entry of the table.
-    point = replace(job.point, graphs=160 if job.case.many_graphs else 1)
-    work = _workload(point, job.kernel == "attention")
+    case = replace(job.case, graphs=160 if job.key.many_graphs else 1)
+    work = _workload(case, job.kernel == "attention")
     with _using(job), suppress(OutOfResources):  # _prepare reports it.
         for backward in (False, True):
             work.runner(work.fused("triton"), backward=backward)()
@@ -94,7 +94,7 @@ def _compile(job: Job) -> None:
 
 def _prepare(job: Job, pool: Any) -> tuple[Run, float] | None:
     """The workload under this tile, and its parity error. None if the tile does not fit the GPU."""
-    work = _workload(job.point, job.kernel == "attention")
+    work = _workload(job.case, job.kernel == "attention")
     make = work.fused("triton")
     run = _using(job)(work.runner(make, backward=job.kernel != "forward"))
     try:
@@ -111,7 +111,7 @@ def _race(jobs: list[Job]) -> list[dict[str, Any]]:
     memory = torch.cuda.graph_pool_handle() if DEVICE.type == "cuda" else None
     ready = {job.tile: prepared for job in jobs if (prepared := _prepare(job, memory))}
     timings = interleave({str(tile): run for tile, (run, _) in ready.items()}, budget=0.5)
-    common = {"kernel": jobs[0].kernel, "point": jobs[0].point}
+    common = {"kernel": jobs[0].kernel, "case": jobs[0].case}
     return [
         common | {"tile": tile, **timings[str(tile)]._asdict(), "error": ready[tile][1]}
         for tile in sorted(ready, key=lambda tile: timings[str(tile)].ms)
@@ -123,23 +123,23 @@ def tune(*, wide: bool = False, rehearse: bool = False, folder: Path | None = No
 
     Args:
         wide: search a grid at the paper's shape in 16 bits, in place of each tile's neighbours.
-        rehearse: one tiny point, for Triton's interpreter.
+        rehearse: one tiny case, for Triton's interpreter.
         folder: where to write every timing, and a copy of the table.
     """
-    points = _REHEARSAL if rehearse else dict(itertools.islice(POINTS.items(), 2 if wide else None))
+    cases = _REHEARSAL if rehearse else dict(itertools.islice(CASES.items(), 2 if wide else None))
     table: Table = table_for(DEVICE)
     search, rows = grid if wide else neighbours, []
     with ProcessPoolExecutor(min(os.cpu_count() or 1, 16), multiprocessing.get_context("spawn")) as pool:
-        for case, point in points.items():
+        for key, case in cases.items():
             races = [
-                [Job(kernel, case, point, tile) for tile in dict.fromkeys(search(tiles[case], kernel, case))]
+                [Job(kernel, key, case, tile) for tile in dict.fromkeys(search(tiles[key], kernel, key))]
                 for kernel, tiles in table.items()
-                if case in tiles and not (kernel == "attention" and (wide or rehearse))
+                if key in tiles and not (kernel == "attention" and (wide or rehearse))
             ]
             if rehearse:
                 races = [jobs[:2] for jobs in races]
             else:  # Fill Triton's disk cache on all cores.
-                print(f"compiling {sum(map(len, races))} tiles for {point}", flush=True)
+                print(f"compiling {sum(map(len, races))} tiles for {case}", flush=True)
                 list(pool.map(_compile, itertools.chain(*races)))
             for jobs in races:
                 kernel, current, ranked = jobs[0].kernel, jobs[0].tile, _race(jobs)
@@ -147,8 +147,8 @@ def tune(*, wide: bool = False, rehearse: bool = False, folder: Path | None = No
                 best: dict[str, Any] = {"tile": current, "ms": before}
                 if ranked[0]["ms"] < _MARGIN * before:
                     best = ranked[0]
-                print(f"{kernel} at {point}: {before:.4f} -> {best['ms']:.4f} ms, {best['tile']}", flush=True)
-                table[kernel][case] = best["tile"]
+                print(f"{kernel} at {case}: {before:.4f} -> {best['ms']:.4f} ms, {best['tile']}", flush=True)
+                table[kernel][key] = best["tile"]
                 save_table(table, table_path(DEVICE))
                 rows += [row | {"in_use": row["tile"] == best["tile"]} for row in ranked]
                 if folder:

@@ -25,7 +25,7 @@ _MKL, _ONEDNN = "torch's product", "oneDNN's product"
 
 
 @dataclass(frozen=True)
-class Point:
+class BenchCase:
     graphs: int = 32
     nodes: int = PAPER_NODES
     dim: int = 300
@@ -37,21 +37,21 @@ class Point:
 
 
 class Workload(ABC):
-    """An op's inputs at one point. `real` has (B, N, N) graphs, which are used if they fit the point."""
+    """An op's inputs for one case. `real` has (B, N, N) graphs, which are used if they fit the case."""
 
     relations: Any
     inputs: list[Tensor]
     upstream: Tensor
 
-    def __init__(self, point: Point, real: Tensor | None = None) -> None:
-        self.point, self.dtype, self.source = point, getattr(torch, point.dtype), "generated"
-        if point.density != "real":
-            edges = fill(point.graphs, point.nodes, float(point.density))
-        elif real is not None and point.nodes == real.shape[1]:
+    def __init__(self, case: BenchCase, real: Tensor | None = None) -> None:
+        self.case, self.dtype, self.source = case, getattr(torch, case.dtype), "generated"
+        if case.density != "real":
+            edges = fill(case.graphs, case.nodes, float(case.density))
+        elif real is not None and case.nodes == real.shape[1]:
             edges, self.source = real, "file"
         else:
-            edges = generate(min(point.graphs, 256), point.nodes)
-        self.edges = edges[torch.arange(point.graphs) % len(edges)].to(DEVICE)
+            edges = generate(min(case.graphs, 256), case.nodes)
+        self.edges = edges[torch.arange(case.graphs) % len(edges)].to(DEVICE)
 
     def _leaf(self, *shape: int, scale: float = 1.0) -> Tensor:
         return (torch.randn(shape, device=DEVICE) * scale).to(self.dtype).requires_grad_()
@@ -68,7 +68,7 @@ class Workload(ABC):
         if baseline not in ("pyg", "sparse"):
             return self.edges.numel() * size * 24
         links = int(unpack_edges(self.edges, range(6)).sum())
-        return links * (self.point.dim * size * 2 + 100 if baseline == "pyg" else 120)
+        return links * (self.case.dim * size * 2 + 100 if baseline == "pyg" else 120)
 
     def floors(self, *, backward: bool) -> Mapping[str, Run]:
         """Forms of the work that nothing can avoid."""
@@ -89,11 +89,11 @@ class Workload(ABC):
 class Hop(Workload):
     relations = GROUPS
 
-    def __init__(self, point: Point, real: Tensor | None = None) -> None:
-        super().__init__(point, real)
-        dim = point.dim
+    def __init__(self, case: BenchCase, real: Tensor | None = None) -> None:
+        super().__init__(case, real)
+        dim = case.dim
         weights = [self._leaf(*shape, dim, scale=dim**-0.5) for _ in GROUPS for shape in ((2, 2), (dim,))]
-        self.inputs = [self._leaf(point.graphs, point.nodes, dim), *weights]
+        self.inputs = [self._leaf(case.graphs, case.nodes, dim), *weights]
         self.upstream = torch.randn_like(self.inputs[0])
         self._onednn = onednn.applies(self.inputs[0], weights[1])
 
@@ -108,11 +108,11 @@ class Hop(Workload):
         }
 
     @cached_property
-    def _judge(self) -> parity.HopJudge:
-        return parity.HopJudge(self.edges, GROUPS, self.inputs)
+    def _parity(self) -> parity.HopParityCheck:
+        return parity.HopParityCheck(self.edges, GROUPS, self.inputs)
 
     def errors(self, make: Maker, *, backward: bool = True, fused: bool = True) -> list[parity.Error]:
-        return self._judge(make, backward=backward, fused=fused)
+        return self._parity(make, backward=backward, fused=fused)
 
     def floors(self, *, backward: bool) -> Mapping[str, Run]:
         """On a CPU the projections, and on a GPU the memory traffic of three updates."""
@@ -139,15 +139,15 @@ class Hop(Workload):
 
 
 class Attention(Workload):
-    """`HEADS` heads that share the point's width, over one relation, as in GAT."""
+    """`HEADS` heads that share the case's width, over one relation, as in GAT."""
 
     relations = (0,)
 
-    def __init__(self, point: Point, real: Tensor | None = None) -> None:
-        super().__init__(point, real)
+    def __init__(self, case: BenchCase, real: Tensor | None = None) -> None:
+        super().__init__(case, real)
         self.edges = (self.edges != 0).to(torch.uint8)
-        scores = [self._leaf(point.graphs, HEADS, len(self.relations), point.nodes) for _ in range(2)]
-        self.inputs = [*scores, self._leaf(point.graphs, HEADS, point.nodes, point.dim // HEADS)]
+        scores = [self._leaf(case.graphs, HEADS, len(self.relations), case.nodes) for _ in range(2)]
+        self.inputs = [*scores, self._leaf(case.graphs, HEADS, case.nodes, case.dim // HEADS)]
         self.upstream = torch.randn_like(self.inputs[2])
 
     def fused(self, backend: str) -> Maker:
@@ -160,9 +160,9 @@ class Attention(Workload):
         return HEADS * super().bytes_needed(baseline)
 
     @cached_property
-    def _judge(self) -> parity.Judge:
+    def _parity(self) -> parity.ParityCheck:
         inputs = dict(zip(("receiver_score", "sender_score", "values"), self.inputs, strict=True))
-        return parity.Judge(self.fused("reference")(self.edges, None), inputs, self.upstream)
+        return parity.ParityCheck(self.fused("reference")(self.edges, None), inputs, self.upstream)
 
     def errors(self, make: Maker, *, backward: bool = True, fused: bool = True) -> list[parity.Error]:
-        return self._judge(make(self.edges, self.relations), backward=backward)
+        return self._parity(make(self.edges, self.relations), backward=backward)

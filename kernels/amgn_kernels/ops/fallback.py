@@ -6,9 +6,9 @@ from functools import cache
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from amgn_kernels.ops.arguments import no_autocast
+from amgn_kernels.torch_private import has_storage
 
 log = logging.getLogger("amgn_kernels")
 
@@ -24,16 +24,9 @@ def warn_once(message: str) -> None:
     _warn(message)
 
 
-def is_transformed() -> bool:
-    """Whether torch.func or forward-mode differentiation is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def needs_reference(*upstream: Tensor | None) -> bool:
     """Whether a backward pass will itself be differentiated, or runs on a batch of gradients."""
-    return torch.is_grad_enabled() or any(
-        grad is not None and not torch._C._has_storage(grad) for grad in upstream
-    )
+    return torch.is_grad_enabled() or any(grad is not None and not has_storage(grad) for grad in upstream)
 
 
 def reference_gradients(

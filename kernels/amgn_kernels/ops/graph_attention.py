@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from amgn_kernels import graph_reference
-from amgn_kernels.backends import BackendUnavailable, choose
+from amgn_kernels.backends import BACKENDS, BackendUnavailable, choose
 from amgn_kernels.graph_arguments import (
     DIFFERENTIABLE,
     SCORES,
@@ -16,7 +16,7 @@ from amgn_kernels.graph_arguments import (
     node_counts,
 )
 from amgn_kernels.ops.arguments import cast, check_shape, compute_dtype, no_autocast
-from amgn_kernels.ops.fallback import is_transformed, warn_once
+from amgn_kernels.ops.fallback import warn_once
 from amgn_kernels.ops.graph_autograd import (
     UNWANTED,
     GraphAttentionFunction,
@@ -26,7 +26,7 @@ from amgn_kernels.ops.graph_autograd import (
 )
 from amgn_kernels.ops.graph_checks import check_operands
 from amgn_kernels.ops.graph_operator import attention_op, sort_op
-from amgn_kernels.ops.library import is_traced
+from amgn_kernels.torch_private import is_traced, is_transformed
 
 Normalize = Literal["receiver", "sender"]
 Score = Literal["additive", "gatv2", "dot"]
@@ -161,8 +161,8 @@ def new_seed(dropout: float, device: torch.device) -> Tensor | None:
 
 def choose_graph_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     """The backend that runs `graph_attention`."""
-    if backend == "cuda":
-        raise BackendUnavailable("the cuda backend has no graph_attention; on a GPU, use triton")
+    if backend in BACKENDS and backend not in ("triton", "cpp", "reference"):
+        raise BackendUnavailable(f"the {backend} backend has no graph_attention; on a GPU, use triton")
     chosen = choose(backend, device, dtype, False)
     if chosen == "cuda":
         warn_once(f"graph_attention is using its slow reference on {device}, where Triton cannot run")

@@ -1,6 +1,7 @@
 """AMGN's asynchronous update: one group of relations after another."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from amgn_kernels import reference
-from amgn_kernels.backends import load
+from amgn_kernels.backends import fuses_hops, load
 from amgn_kernels.buffers import new_hop_outputs
 from amgn_kernels.ops.arguments import (
     cast,
@@ -20,9 +21,10 @@ from amgn_kernels.ops.arguments import (
     compute_dtype,
     no_autocast,
 )
-from amgn_kernels.ops.library import define, first_order_only, is_traced
+from amgn_kernels.ops.library import define, first_order_only
 from amgn_kernels.ops.relation_attention import attention_op
 from amgn_kernels.options import Options, Update
+from amgn_kernels.torch_private import is_traced
 
 
 def hop_update(
@@ -70,14 +72,16 @@ def hop_update(
         updates.append(Update(cast(score, dtype), cast(proj, dtype), options))
 
     backend = choose_backend(backend, device, dtype, count)
-    if backend in ("reference", "cuda") or not nodes.numel():
-        on_cuda = backend == "cuda" and nodes.numel()
-        aggregate = _aggregate_on_cuda if on_cuda else reference.aggregate
-        with no_autocast(device):
-            for update in updates:
-                nodes = reference.group_update(nodes, edges, *update, aggregate)
-        return nodes
-    return _run(nodes, edges, updates, backend)
+    if backend == "reference" or not nodes.numel():
+        aggregate = reference.aggregate
+    elif fuses_hops(backend):
+        return _run(nodes, edges, updates, backend)
+    else:
+        aggregate = partial(_aggregate, backend)
+    with no_autocast(device):
+        for update in updates:
+            nodes = reference.group_update(nodes, edges, *update, aggregate)
+    return nodes
 
 
 def group_update(
@@ -111,10 +115,10 @@ def group_update(
     )
 
 
-def _aggregate_on_cuda(nodes: Tensor, edges: Tensor, score_weight: Tensor, options: Options) -> Tensor:
-    """The CUDA backend's kernel is the attention alone. cuBLAS does the projections."""
+def _aggregate(backend: str, nodes: Tensor, edges: Tensor, score_weight: Tensor, options: Options) -> Tensor:
+    """For a backend whose kernel is the attention alone. torch does the projections."""
     scores = reference.node_scores(nodes.float(), score_weight.float())
-    return attention_op(*scores, nodes[:, None], edges, None, *options, "cuda")[:, 0]
+    return attention_op(*scores, nodes[:, None], edges, None, *options, backend)[:, 0]
 
 
 def _run(nodes: Tensor, edges: Tensor, updates: list[Update], backend: str) -> Tensor:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 
 def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -26,14 +25,3 @@ def first_order_only() -> None:
         raise RuntimeError(
             "the fused ops have no second derivative; pass backend='reference' for create_graph"
         )
-
-
-def is_traced(tensor: Tensor) -> bool:
-    """Whether a compiler, a tracer or a transform needs to see the operator."""
-    return (
-        torch.compiler.is_compiling()
-        or type(tensor) not in (Tensor, torch.nn.Parameter)
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state() is not None
-    )

@@ -11,7 +11,8 @@ from amgn_kernels import onednn
 from amgn_kernels.backends import cpp, cpp_layers
 from amgn_kernels.backends.cpp_graph import CPU
 from amgn_kernels.ops.fallback import needs_reference
-from amgn_kernels.ops.library import define, is_traced
+from amgn_kernels.ops.library import define
+from amgn_kernels.torch_private import is_traced
 
 _FEW_PRODUCTS = 1 << 22  # With fewer than this, and a cost for each number moved, torch's quicker start wins.
 _CACHED_WEIGHTS = 1 << 18  # The C++ kernel does not cut its weights into blocks, so they must stay in cache.

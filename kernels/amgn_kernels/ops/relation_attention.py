@@ -45,7 +45,7 @@ def relation_attention(
     """Multi-head graph attention: out[i] is the sum of alpha[r, i, j] * values[j] over the links (r, j) of i.
 
     alpha is the softmax of LeakyReLU(receiver_score[r, i] + sender_score[r, j]) over the links of each
-    receiver, or of each sender. A node that hears nobody gets zeros. `dropout` applies to alpha whenever
+    receiver, or of each sender. A node that has no link gets zeros. `dropout` applies to alpha whenever
     it is not zero, and follows torch's seed. Graphs of over 512 nodes are listed as edges for
     `graph_attention`.
 

@@ -48,7 +48,7 @@ class _Pass:
             options.slope,
         )
         self._dropout = seed, options.drop_threshold, options.keep_scale
-        self._shape = {"COLUMNS": columns_for(count), "ROWS": self._tile.rows}
+        self._shape = {"BLOCK_N": columns_for(count), "BLOCK_M": self._tile.rows}
         self._launch(kernels.softmax_statistics, 1, options.by_sender)
 
     def _launch(self, kernel: Any, chunks: int, sends: bool, *args: Any, **constants: Any) -> None:
@@ -69,7 +69,7 @@ class _Pass:
             PER_RELATION=self._values.ndim == 5,
             D=self._values.shape[-1],
             PRECISION=precision(self._values.dtype),
-            DEPTH=self._depth,
+            BLOCK_K=self._depth,
         )
 
     def weighted_sum(self, source: Tensor, out: Tensor, *, sends: bool) -> None:

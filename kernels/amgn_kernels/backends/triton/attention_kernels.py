@@ -30,13 +30,13 @@ def _open(
     H: tl.tensor,
     R: tl.tensor,
     SENDS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tuple:
     """This program's head (counted over all graphs), rows, columns and cells."""
-    tiles = tl.cdiv(N, ROWS)
+    tiles = tl.cdiv(N, BLOCK_M)
     plane = (tl.program_id(0) // tiles).to(tl.int64)
-    rows, columns = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    rows, columns = tl.program_id(0) % tiles * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
     cells = load_cells(edges + plane // H * N * N, rows, columns, N, SENDS)
     return plane, rows, columns, cells & ((1 << R) - 1).to(tl.uint8)
 
@@ -100,12 +100,12 @@ def softmax_statistics(
     relations: tl.tensor,
     slope: tl.tensor,
     SENDS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ) -> None:
-    tile = _open(edges, N, H, R, SENDS, ROWS, COLUMNS)
+    tile = _open(edges, N, H, R, SENDS, BLOCK_M, BLOCK_N)
     plane, rows, _columns, _cells = tile
-    largest, total = tl.full((ROWS,), float("-inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
+    largest, total = tl.full((BLOCK_M,), float("-inf"), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     for r in range(R):
         scores = _scores(own_score, other_score, tile, N, R, relations, r, slope)[0]
         numerators, factor, largest = softmax_step(scores, largest)
@@ -137,18 +137,18 @@ def weighted_sum(
     PER_RELATION: tl.constexpr,
     D: tl.constexpr,
     PRECISION: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     """Receivers sum their senders' values. With SENDS, senders sum their receivers' gradients."""
-    tile = _open(edges, N, H, R, SENDS, ROWS, COLUMNS)
+    tile = _open(edges, N, H, R, SENDS, BLOCK_M, BLOCK_N)
     plane, rows, columns, cells = tile
     shift = _statistic(statistics, 0, tile, N, OWNER)
     scale = _statistic(statistics, 1, tile, N, OWNER)
     linked = tl.max(cells, 0) != 0
-    d = tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)
-    total, summed = tl.zeros((ROWS, DEPTH), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    d = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K)
+    total, summed = tl.zeros((BLOCK_M, BLOCK_K), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for r in range(R):
         scores = _scores(own_score, other_score, tile, N, R, relations, r, slope)[0]
         weights = _drop(tl.exp(scores - shift) * scale, seed, tile, r, threshold, SENDS)
@@ -182,15 +182,15 @@ def _products(
     other_stride: tl.tensor,
     tile: tl.tuple,
     D: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
     """For each pair, the receiver's gradient dotted with the sender's value."""
     _, rows, columns, cells = tile
     linked_rows, linked_columns = tl.max(cells, 1) != 0, tl.max(cells, 0) != 0
     total = tl.zeros(cells.shape, tl.float32)
-    for first in range(0, D, DEPTH):
-        d = first + tl.arange(0, DEPTH)
+    for first in range(0, D, BLOCK_K):
+        d = first + tl.arange(0, BLOCK_K)
         left = load_rows(own, rows, linked_rows, own_stride, d, D)
         right = load_rows(other, columns, linked_columns, other_stride, d, D)
         total = tl.dot(left, right.T, total, input_precision=PRECISION)
@@ -221,27 +221,27 @@ def score_gradients(
     PER_RELATION: tl.constexpr,
     D: tl.constexpr,
     PRECISION: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     """The OWNER end runs first, and leaves each softmax's mean gradient for the other."""
-    tile = _open(edges, N, H, R, SENDS, ROWS, COLUMNS)
+    tile = _open(edges, N, H, R, SENDS, BLOCK_M, BLOCK_N)
     plane, rows, _columns, _cells = tile
     shift = _statistic(statistics, 0, tile, N, OWNER)
     scale = _statistic(statistics, 1, tile, N, OWNER)
     known_mean = 0.0 if OWNER else _statistic(statistics, 2, tile, N, OWNER)
     own, other = _head(own, own_strides, plane, H, 0), _head(other, other_strides, plane, H, 0)
     if PER_RELATION:
-        products = tl.zeros((ROWS, COLUMNS), tl.float32)
+        products = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     else:
-        products = _products(own, own_strides[3], other, other_strides[3], tile, D, DEPTH, PRECISION)
+        products = _products(own, own_strides[3], other, other_strides[3], tile, D, BLOCK_K, PRECISION)
     slots = tl.arange(0, 8)[None, :]
-    mean = tl.zeros((ROWS,), tl.float32)
-    grads, sloped = tl.zeros((ROWS, 8), tl.float32), tl.zeros((ROWS, 8), tl.float32)
+    mean = tl.zeros((BLOCK_M,), tl.float32)
+    grads, sloped = tl.zeros((BLOCK_M, 8), tl.float32), tl.zeros((BLOCK_M, 8), tl.float32)
     for r in range(R):
         if PER_RELATION:
-            products = _products(own, own_strides[3], other, other_strides[3], tile, D, DEPTH, PRECISION)
+            products = _products(own, own_strides[3], other, other_strides[3], tile, D, BLOCK_K, PRECISION)
             own, other = own + own_strides[2], other + other_strides[2]
         scores, slopes = _scores(own_score, other_score, tile, N, R, relations, r, slope)
         alpha = tl.exp(scores - shift) * scale

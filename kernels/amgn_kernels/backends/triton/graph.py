@@ -13,6 +13,7 @@ from amgn_kernels.graph_arguments import Gradients, GraphOptions, Operands
 from amgn_kernels.graph_reference import with_self_loops
 from amgn_kernels.options import drop_threshold, keep_scale
 from amgn_kernels.sorted_edges import RECEIVER, SENDER, SortedEdges, range_error
+from amgn_kernels.torch_private import assert_async, version
 
 WINDOW = 256  # The most edges of one node that a program walks.
 MIN_CHUNK = 16_384  # Edges whose terms' gradients exist at once, unless there are more nodes than that.
@@ -35,7 +36,7 @@ def _in_range(name: str, indices: Tensor, count: int) -> Tensor:
     if not indices.is_cuda and indices.numel() and (error := range_error(name, indices, count)):
         raise error
     clamped = indices.long().clamp(0, count - 1)
-    torch._assert_async((clamped == indices).all(), f"{name} must lie in 0..{count - 1}")
+    assert_async((clamped == indices).all(), f"{name} must lie in 0..{count - 1}")
     return clamped.int()
 
 
@@ -59,19 +60,17 @@ class Edges(SortedEdges):
             _in_range("the receivers in edge_index", edge_index[RECEIVER], receivers),
         ]
         self.ends = with_self_loops(torch.stack(given), loops)
-        self._version = None if edge_index.is_inference() else edge_index._version
+        self._version = version(edge_index)
         self._groups: dict[int, Grouping] = {}
 
     def is_copy_of(self, edge_index: Tensor) -> bool:
         kept = self.ends[:, : edge_index.shape[1]]
         if not edge_index.is_cuda:
             return bool((kept == edge_index).all())
-        if self._version is None or self._version != edge_index._version:
+        if self._version is None or self._version != version(edge_index):
             return False
         # A write through `.data` leaves the version as it was, and the host cannot see it without waiting.
-        torch._assert_async(
-            (kept == edge_index).all(), "edge_index was changed through .data or outside torch"
-        )
+        assert_async((kept == edge_index).all(), "edge_index was changed through .data or outside torch")
         return True
 
     def grouping(self, end: int) -> Grouping:

@@ -1,6 +1,6 @@
 """Triton pieces that both ops share.
 
-A program takes a tile of ROWS nodes at one end of the links, against all COLUMNS nodes at the other.
+A program takes a tile of BLOCK_M nodes at one end of the links, against all BLOCK_N nodes at the other.
 """
 
 import triton

@@ -28,44 +28,44 @@ class Tile(NamedTuple):
     per_graph: bool = False  # Forward: one program runs a graph's whole hop.
 
 
-class Case(NamedTuple):
+class TileKey(NamedTuple):
     item_size: int  # Bytes an element.
     max_nodes: int
     many_graphs: bool = False  # Enough to fill the GPU, so that throughput matters more than latency.
 
 
-Table = dict[str, dict[Case, Tile]]
+Table = dict[str, dict[TileKey, Tile]]
 
 RESIDENT_DIM = 320
 MANY_NODES = 16_384  # In a batch.
 
 TILES: Table = {
     "forward": {
-        Case(2, 128): Tile(16, 64, 64, 4, 2, resident=True),
-        Case(2, 128, True): Tile(64, 64, 64, 4, 3, per_graph=True),
-        Case(2, 512): Tile(16, 32, 64, 8, 2),
-        Case(4, 128): Tile(32, 32, 64, 4, 2),
-        Case(4, 512): Tile(16, 16, 64, 8, 1),
+        TileKey(2, 128): Tile(16, 64, 64, 4, 2, resident=True),
+        TileKey(2, 128, True): Tile(64, 64, 64, 4, 3, per_graph=True),
+        TileKey(2, 512): Tile(16, 32, 64, 8, 2),
+        TileKey(4, 128): Tile(32, 32, 64, 4, 2),
+        TileKey(4, 512): Tile(16, 16, 64, 8, 1),
     },
     "backward_receivers": {
-        Case(2, 128): Tile(16, 64, 64, 4, 2),
-        Case(2, 128, True): Tile(32, 64, 64, 4, 2),
-        Case(2, 512): Tile(16, 32, 32, 8, 2),
-        Case(4, 128): Tile(32, 32, 32, 4, 2),
-        Case(4, 512): Tile(16, 16, 16, 8, 1),
+        TileKey(2, 128): Tile(16, 64, 64, 4, 2),
+        TileKey(2, 128, True): Tile(32, 64, 64, 4, 2),
+        TileKey(2, 512): Tile(16, 32, 32, 8, 2),
+        TileKey(4, 128): Tile(32, 32, 32, 4, 2),
+        TileKey(4, 512): Tile(16, 16, 16, 8, 1),
     },
     "backward_senders": {
-        Case(2, 128): Tile(16, 64, 32, 4, 2),
-        Case(2, 128, True): Tile(32, 64, 32, 4, 2),
-        Case(2, 512): Tile(16, 32, 32, 8, 1),
-        Case(4, 128): Tile(32, 32, 32, 4, 2),
-        Case(4, 512): Tile(16, 16, 16, 8, 1),
+        TileKey(2, 128): Tile(16, 64, 32, 4, 2),
+        TileKey(2, 128, True): Tile(32, 64, 32, 4, 2),
+        TileKey(2, 512): Tile(16, 32, 32, 8, 1),
+        TileKey(4, 128): Tile(32, 32, 32, 4, 2),
+        TileKey(4, 512): Tile(16, 16, 16, 8, 1),
     },
     "attention": {
-        Case(2, 128): Tile(32, 64, 64, 4, 2),
-        Case(2, 512): Tile(16, 32, 32, 8, 1),
-        Case(4, 128): Tile(16, 32, 32, 4, 1),
-        Case(4, 512): Tile(16, 16, 16, 8, 1),
+        TileKey(2, 128): Tile(32, 64, 64, 4, 2),
+        TileKey(2, 512): Tile(16, 32, 32, 8, 1),
+        TileKey(4, 128): Tile(16, 32, 32, 4, 1),
+        TileKey(4, 512): Tile(16, 16, 16, 8, 1),
     },
 }
 
@@ -98,7 +98,7 @@ def table_for(device: torch.device) -> Table:
             tile = Tile(**row["tile"])
             if not (set(tile[:3]) <= {16, 32, 64, 128} and tile.warps in (4, 8) and 1 <= tile.stages <= 8):
                 raise ValueError(f"no kernel takes {tile}")
-            table[row["kernel"]][Case(**row["case"])] = tile
+            table[row["kernel"]][TileKey(**row["case"])] = tile
     except (ValueError, TypeError, KeyError) as error:
         raise ValueError(
             f"the tile table {path} is damaged ({error!r}). Delete it, and tune again if you wish."
@@ -108,5 +108,5 @@ def table_for(device: torch.device) -> Table:
 
 def tile_for(kernel: str, features: Tensor, graphs: int, nodes: int) -> Tile:
     entries = table_for(features.device)[kernel]
-    case = Case(features.element_size(), 128 if nodes <= 128 else 512, graphs * nodes >= MANY_NODES)
+    case = TileKey(features.element_size(), 128 if nodes <= 128 else 512, graphs * nodes >= MANY_NODES)
     return entries.get(case) or entries[case._replace(many_graphs=False)]

@@ -1,0 +1,1 @@
+"""The work behind the longer commands. `amgn.cli` has their arguments."""

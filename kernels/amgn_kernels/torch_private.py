@@ -1,0 +1,36 @@
+"""Every use of torch's private functions, so that a new release of torch breaks only this file."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a compiler, a tracer or a transform needs to see the operator."""
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) not in (Tensor, torch.nn.Parameter)
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state() is not None
+    )
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """False for a tensor that stands for a batch of gradients."""
+    return torch._C._has_storage(tensor)
+
+
+def version(tensor: Tensor) -> int | None:
+    """A count of the tensor's changes in place, or None for an inference tensor, which keeps none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def assert_async(condition: Tensor, message: str) -> None:
+    """Raise if a one-element tensor is false. A GPU does so later, so the host need not wait for it."""
+    torch._assert_async(condition, message)
