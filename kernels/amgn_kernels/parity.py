@@ -92,10 +92,10 @@ def away_from_kinks(nodes: Tensor, edges: Tensor, score: Tensor, proj: Tensor, o
     return (clear & ~near.any(3).any(1)[..., None]) | ~receives[..., None]
 
 
-def update_judge(
+def update_check(
     nodes: Tensor, edges: Tensor, score: Tensor, proj: Tensor, relations: Sequence[int], slope: float = 0.2
 ) -> ParityCheck:
-    """Judges an `op(nodes, score_weight, proj_weight)` as a `group_update`, forward and backward."""
+    """Checks an `op(nodes, score_weight, proj_weight)` as a `group_update`, forward and backward."""
     options = Options(tuple(relations), slope)
     upstream = torch.randn_like(nodes) * away_from_kinks(nodes, edges, score, proj, options)
     oracle = bind_update(edges, relations, negative_slope=slope, backend="reference")
@@ -114,7 +114,7 @@ def bind_hop(edges: Tensor, groups: Groups, **options: Any) -> Op:
 
 
 class HopParityCheck:
-    """Judges a `make(edges, groups)` that gives ops like `bind_hop`'s.
+    """Checks a `make(edges, groups)` that gives ops like `bind_hop`'s.
 
     Rounding in one update can flip a ReLU in the next, so no upstream gradient avoids all the kinks of a hop.
     Each update's gradients are therefore held to float64 alone, and a fused hop's to those updates in turn.
@@ -124,7 +124,7 @@ class HopParityCheck:
         self._edges, self._groups, self._inputs = edges, groups, [tensor.detach() for tensor in inputs]
         nodes, *weights = self._inputs
         self._updates = [
-            update_judge(nodes, edges, weights[2 * u], weights[2 * u + 1], group)
+            update_check(nodes, edges, weights[2 * u], weights[2 * u + 1], group)
             for u, group in enumerate(groups)
         ]
         self._upstream = torch.randn_like(nodes)

@@ -58,7 +58,7 @@ def attention_inputs(edges, heads, relations, dim, per_relation=False, dtype=tor
 def check_update(target, edges, dim, relations, dtype=torch.float32, slope=0.2):
     inputs = update_inputs(edges, dim, len(relations), dtype, target.device)
     op = parity.bind_update(inputs[1], relations, negative_slope=slope, backend=target.name)
-    parity.require(parity.update_judge(*inputs, relations, slope)(op))
+    parity.require(parity.update_check(*inputs, relations, slope)(op))
 
 
 def check_hop(target, edges, dim, groups, dtype=torch.float32):

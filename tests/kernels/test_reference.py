@@ -81,7 +81,7 @@ def test_the_parity_check_catches_a_wrong_op(fault, dtype):
         return out * torch.nan if fault == "nan" else out
 
     with pytest.raises(AssertionError, match="differs from the reference"):
-        parity.require(parity.update_judge(*inputs, (0, 1))(wrong))
+        parity.require(parity.update_check(*inputs, (0, 1))(wrong))
 
 
 def test_the_reference_has_no_node_limit():
