@@ -8,6 +8,7 @@ from typing import Self
 
 import torch
 
+from amgn.config import EncoderConfig
 from amgn.data.example import Example
 from amgn.data.records import parse_unlabelled
 from amgn.data.selection import Selection
@@ -27,6 +28,7 @@ from amgn.saving import checkpoint
 from amgn.saving.locate import locate
 from amgn.saving.model_config import ModelConfig
 from amgn.selectors import SELECTORS, Selector
+from amgn.text.hub_tagger import HubTagger
 
 Paragraphs = Sequence[tuple[str, Sequence[str]]]
 Documents = Collection | Source | Iterable[Source]
@@ -66,11 +68,11 @@ class Pipeline:
         architecture = checkpoint.load_architecture(folder / "reader")
         reader = reader_type(config.reader.kind)(config.reader, config.graph, architecture, pretrained=False)
         parts: dict[str, Selector | Reader] = {"selector": selector, "reader": reader}
-        for (name, module), arithmetic in zip(parts.items(), precisions, strict=True):
+        for name, module in parts.items():
             checkpoint.load_weights(module, folder / checkpoint.WEIGHTS, f"{name}.")
-            merge_adapters(module)
-            module.to(device).eval()
-            set_precision(module.pretrained()[0], arithmetic)
+            for_prediction(module, device, precision)
+        if reader.tagger:
+            place_tagger(reader.tagger, device, precision)
         encode = PairEncoder(
             load_tokenizer(folder / "selector").backend_tokenizer, config.selector.max_length
         )
@@ -129,6 +131,19 @@ class Pipeline:
 
     def select(self, examples: Sequence[Example]) -> list[Selection]:
         return self.selector.select(self.encode_pair, list(map(recase, examples)))
+
+
+def for_prediction(module: Selector | Reader, device: torch.device, precision: str = "auto") -> None:
+    """Make a trained module predict as fast as it can, in place. Training ranks distractors with it too."""
+    merge_adapters(module)
+    module.to(device).eval()
+    set_precision(module.pretrained()[0], resolve(precision, module.config, device))
+
+
+def place_tagger(tagger: HubTagger, device: torch.device, precision: str = "auto") -> None:
+    """The same for a reader's tagger. On a CPU, "auto" means int8, which changes few of its mentions."""
+    arithmetic = resolve(precision, EncoderConfig(cpu_precision="int8"), device)
+    set_precision(tagger.model.to(device).base_model, arithmetic)
 
 
 def windows(examples: Iterable[Example], batch_size: int) -> Iterator[list[Example]]:

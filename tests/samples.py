@@ -3,10 +3,11 @@
 import json
 from functools import cache
 from importlib.resources import files
+from string import ascii_lowercase
 
 import torch
 from hypothesis import strategies as st
-from transformers import BertModel
+from transformers import BertForTokenClassification, BertModel, BertTokenizer
 
 from amgn.data.records import parse_labelled
 from amgn.features.featurize import Featurizer
@@ -101,3 +102,15 @@ messy_text = st.lists(_pieces, max_size=12).map("".join)
 messy_context = st.lists(st.tuples(messy_text, st.lists(messy_text, max_size=4)), max_size=4).map(
     lambda paragraphs: [*paragraphs, ("Rome", ["", " Rome is a city."])]
 )
+
+
+def save_tagger(folder):
+    """A random entity tagger, which reads most words a letter at a time. Returns its `graph.mentions`."""
+    torch.manual_seed(0)
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "is", *".,"]
+    pieces += [prefix + letter for prefix in ("", "##") for letter in ascii_lowercase]
+    architecture = load_architecture(load_recipe("tiny").reader)
+    architecture.id2label = dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]))
+    BertForTokenClassification(architecture).save_pretrained(folder)
+    BertTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}).save_pretrained(folder)
+    return f"hf:{folder}"

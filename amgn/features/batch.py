@@ -25,6 +25,9 @@ class Batch(NamedTuple):
     edges: Tensor  # (B, N, N) uint8
     support: Tensor  # (B, S) 1, 0 or UNLABELLED
     answer: Tensor  # (B, 3) type, first token, last token
+    # Counted on the host, so that no layer waits for the device to learn them.
+    question_width: int  # The columns that hold every question.
+    most_facts: int
 
 
 def _pad(rows: Sequence[list[int]], value: int) -> Tensor:
@@ -59,7 +62,8 @@ def collate(rows: Sequence[Features], graph: GraphConfig, device: torch.device) 
     answer = torch.tensor([row.answer for row in rows])
     tensors = (question, context, spans, edges.view(size, nodes, nodes), support, answer)
     tokens = collate_tokens([row.input_ids for row in rows], [row.type_ids for row in rows], device)
-    return Batch(tokens, *(tensor.to(device) for tensor in tensors))
+    counts = max(row.question[1] for row in rows), max(row.support.count(1) for row in rows)
+    return Batch._make([tokens, *(tensor.to(device) for tensor in tensors), *counts])
 
 
 def span_mask(spans: Tensor, length: int) -> Tensor:

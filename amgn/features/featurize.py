@@ -14,6 +14,7 @@ from amgn.features.labels import answer_paragraphs, locate_answer
 from amgn.features.relevance import Relevance
 from amgn.features.tokens import PairEncoder, Tokens, no_words
 from amgn.graph.build import Entity, build_edges
+from amgn.text.hub_tagger import HubTagger
 from amgn.text.mentions import MentionFinder
 from amgn.text.sentences import tame
 from amgn.text.words import Span
@@ -58,16 +59,31 @@ def _keep(example: Example, chosen: Sequence[int], homes: Sequence[_Sentence], c
     )
 
 
+def _to_tag(example: Example, sentences: Sequence[_Sentence]) -> list[str]:
+    return [tame(example.question), *(tame(s.alignment.text[slice(*s.chars)]) for s in sentences)]
+
+
 class Featurizer:
-    def __init__(self, tokenizer: Tokenizer, max_length: int, graph: GraphConfig) -> None:
+    """`hub` is the model that `graph.mentions` names, if it is loaded. Without `entities`, none is sought."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        max_length: int,
+        graph: GraphConfig,
+        hub: HubTagger | None = None,
+        *,
+        entities: bool = True,
+    ) -> None:
         self._encode = PairEncoder(tokenizer, max_length)
-        self._find_mentions = MentionFinder(graph.mentions)
+        self._find_mentions = MentionFinder(graph.mentions, hub) if entities else None
         self._graph = graph
 
-    def __call__(self, example: Example, chosen: Sequence[int]) -> Features:
-        """Read the paragraphs `chosen`, in that order. Targets are filled in if the example has labels."""
-        paragraphs = [example.paragraphs[i] for i in chosen]
-        tokens = self._encode(example.question, paragraphs)
+    def _fit(
+        self, example: Example, chosen: Sequence[int]
+    ) -> tuple[Tokens, list[TokenAlignment], list[_Sentence], list[_Sentence]]:
+        """The tokens and their alignments, the sentences in the window, and those that get a node."""
+        tokens = self._encode(example.question, [example.paragraphs[i] for i in chosen])
         alignments = _align(example, chosen, tokens)
         visible = _sentences(alignments)
         if not visible:
@@ -79,10 +95,19 @@ class Featurizer:
             tokens = tokens.without({t for i, s in enumerate(visible) if i not in kept for t in s.tokens})
             alignments = _align(example, chosen, tokens)
             sentences = _sentences(alignments)
+        return tokens, alignments, visible, sentences
 
+    def texts_to_tag(self, example: Example, chosen: Sequence[int]) -> list[str]:
+        """What a call will hand to the tagger, so that many questions' texts can be tagged together."""
+        return _to_tag(example, self._fit(example, chosen)[-1])
+
+    def __call__(self, example: Example, chosen: Sequence[int]) -> Features:
+        """Read the paragraphs `chosen`, in that order. Targets are filled in if the example has labels."""
+        tokens, alignments, visible, sentences = self._fit(example, chosen)
         texts = [s.alignment.text[slice(*s.chars)] for s in sentences]
-        titles = (paragraph.display_title for paragraph in paragraphs)
-        asked, *found = self._find_mentions(list(map(tame, [example.question, *texts])), titles)
+        titles = (example.paragraphs[i].display_title for i in chosen)
+        tamed = _to_tag(example, sentences)
+        asked, *found = self._find_mentions(tamed, titles) if self._find_mentions else [[] for _ in tamed]
         mentions = [
             (Entity(text[start:end], node), positions)
             for node, (sentence, text, spans) in enumerate(zip(sentences, texts, found, strict=True))

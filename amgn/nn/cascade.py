@@ -5,28 +5,8 @@ from torch import Tensor, nn
 
 from amgn.features.features import ANSWER_TYPES
 from amgn.nn.fixed import fix_bias
+from amgn.nn.lstm import BiLSTM
 from amgn.nn.masked import masked_max
-
-
-class BiLSTM(nn.Module):
-    """Padding never reaches a real token. Two plain LSTMs are several times faster than a packed one."""
-
-    def __init__(self, inputs: int, dim: int, dropout: float) -> None:
-        super().__init__()
-        self.dropout = nn.Dropout(dropout)
-        self.ahead = nn.LSTM(inputs, dim, batch_first=True)
-        self.behind = nn.LSTM(inputs, dim, batch_first=True)
-
-    def forward(self, states: Tensor, mask: Tensor) -> Tensor:
-        """(B, L, inputs) and (B, L), true on a prefix -> (B, L, 2 dim)."""
-        position = torch.arange(mask.shape[1], device=mask.device)
-        mirror = torch.where(mask, mask.sum(1, keepdim=True) - 1 - position, position)[..., None]
-
-        def reverse(x: Tensor) -> Tensor:
-            return x.gather(1, mirror.expand_as(x))
-
-        states = self.dropout(states)
-        return torch.cat([self.ahead(states)[0], reverse(self.behind(reverse(states))[0])], -1)
 
 
 def span_ends(states: Tensor, spans: Tensor) -> Tensor:

@@ -11,13 +11,15 @@ from amgn.errors import UserError
 from amgn.features.batch import TokenBatch
 from amgn.nn.lora import add_adapters
 from amgn.nn.scratch import scratch_architecture
-from amgn.utils.pretrained import check_size, load_config, load_model, loading
+from amgn.utils.pretrained import check_size, load_config, load_model, loading, uses_sdpa
 from amgn.utils.pretrained import load_tokenizer as load_tokenizer
 
 _DROPOUTS = {
     "attention_dropout": ("attention_probs_dropout_prob", "attention_dropout"),
     "hidden_dropout": ("hidden_dropout_prob", "dropout", "embedding_dropout", "mlp_dropout"),
 }
+# Families in which every token attends to every real token, and which take a finished mask.
+_PLAIN_ATTENTION = ("albert", "bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
 
 
 def _check_length(config: EncoderConfig, architecture: PreTrainedConfig) -> None:
@@ -77,6 +79,9 @@ def run(model: PreTrainedModel, tokens: TokenBatch, **options: Any) -> Any:
         "input_ids": tokens.input_ids.masked_fill(~tokens.mask, model.config.pad_token_id or 0),
         "attention_mask": tokens.mask.long(),
     }
+    if model.training and model.config.model_type in _PLAIN_ATTENTION and uses_sdpa(model):
+        # transformers would wait for the device, to learn whether a (B, L) mask hides anything.
+        inputs["attention_mask"] = tokens.mask[:, None, None]
     takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
     if takes_types and getattr(model.config, "type_vocab_size", 0) > 1:
         inputs["token_type_ids"] = tokens.type_ids

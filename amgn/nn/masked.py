@@ -23,8 +23,3 @@ def masked_mean(states: Tensor, mask: Tensor) -> Tensor:
 def mask_logits(mask: Tensor, logits: Tensor) -> Tensor:
     """Float32 logits of the same shape, the lowest float outside `mask`."""
     return torch.where(mask, logits.float(), torch.finfo(torch.float32).min)
-
-
-def used_width(mask: Tensor) -> int:
-    """The columns of a (B, L) mask, up to the last that any row uses."""
-    return int(mask.any(0).cumsum(0).argmax()) + 1

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -14,6 +15,8 @@ from amgn.config import GraphConfig, ReaderConfig
 from amgn.data.example import Example
 from amgn.data.selection import Selection
 from amgn.explain.explanation import Explanation
+from amgn.text.hub_tagger import HubTagger
+from amgn.text.mentions import load_hub_tagger
 
 # Unlabelled examples, what the selector chose of each, and a batch size.
 Answerer = Callable[[Sequence[Example], Sequence[Selection], int], list[Explanation]]
@@ -29,6 +32,8 @@ class DatasetSpec:
     collate: Callable[[Sequence[Any], torch.device], Any]
     settings: Any  # JSON of what else decides the rows, for the cache's key.
     schedule: Mapping[str, Any] = field(default_factory=dict)  # In place of those of `reader_training`.
+    # From an example and its paragraphs: what `rows` will hand to the reader's tagger.
+    texts_to_tag: Callable[[Example, Sequence[int]], Sequence[str]] = lambda example, chosen: ()
 
 
 class Reader(nn.Module, ABC):
@@ -37,6 +42,7 @@ class Reader(nn.Module, ABC):
     # every pass, as ZeRO needs. The rows of a later one may be made by running the earlier ones.
     parts: ClassVar[tuple[str, ...]] = ("",)
     fused: ClassVar[bool] = False  # Whether it runs on amgn_kernels.
+    uses_mentions: ClassVar[bool] = False
 
     def __init__(
         self, config: Any, graph: GraphConfig, architecture: PreTrainedConfig, *, pretrained: bool
@@ -58,6 +64,11 @@ class Reader(nn.Module, ABC):
 
     @abstractmethod
     def answerer(self, tokenizer: Tokenizer) -> Answerer: ...
+
+    @cached_property
+    def tagger(self) -> HubTagger | None:
+        """The Hugging Face model that finds its mentions, if one does. It is not saved with the reader."""
+        return load_hub_tagger(self.graph.mentions) if self.uses_mentions else None
 
     @property
     def device(self) -> torch.device:

@@ -111,6 +111,16 @@ def best_span(words: Tensor, start: Tensor, end: Tensor, max_words: int) -> tupl
     return best // last.shape[1], int(last.flatten()[best])
 
 
+def best_token_spans(allowed: Tensor, start: Tensor, end: Tensor, max_tokens: int) -> Tensor:
+    """`best_span` for a batch on its device, with each token as a word: three (B, L) -> (B, 2)."""
+    width = min(max_tokens, end.shape[1])
+    start, end = (torch.where(allowed, logits, -torch.inf) for logits in (start, end))
+    ends = torch.cat([end, torch.full_like(end[:, : width - 1], -torch.inf)], 1).unfold(1, width, 1)
+    cost = _WORD_COST * torch.arange(width, device=end.device).clamp(max=_COSTLY_WORDS)
+    best = (start[..., None] + ends - cost).flatten(1).argmax(1)
+    return torch.stack([best // width, best // width + best % width], 1)
+
+
 def _cite(
     logits: list[float],
     probabilities: list[float],

@@ -19,7 +19,6 @@ from amgn.features.features import Features
 from amgn.features.featurize import Featurizer
 from amgn.nn import encoder
 from amgn.nn.attention import BiAttention
-from amgn.nn.masked import used_width
 from amgn.nn.output import ReaderOutput
 from amgn.nn.trainable import Trainable
 from amgn.readers.base import Answerer, DatasetSpec, Reader
@@ -27,6 +26,7 @@ from amgn.readers.base import Answerer, DatasetSpec, Reader
 
 class JointReader(Reader, Trainable):
     row_type: ClassVar[type[Features]] = Features
+    uses_mentions = True
 
     def __init__(
         self, config: JointConfig, graph: GraphConfig, architecture: PreTrainedConfig, *, pretrained: bool
@@ -43,7 +43,7 @@ class JointReader(Reader, Trainable):
         """The encoder's states (B, L, H), the context (B, L, D), and the question (B, M, D) with its mask."""
         states = encoder.run(self.encoder, batch.tokens).last_hidden_state
         # The question comes first, so attention need look no further than its last token.
-        asked = used_width(batch.question_mask)
+        asked = batch.question_width
         mask = batch.question_mask[:, :asked]
         context, question = self.bi_attention(states, batch.context_mask, states[:, :asked], mask)
         return states, context, question, mask
@@ -63,23 +63,32 @@ class JointReader(Reader, Trainable):
         self, example: Example, selection: Selection, row: Any, output: ReaderOutput, trace: Any
     ) -> Explanation: ...
 
+    def featurizer(self, tokenizer: Tokenizer) -> Featurizer:
+        return Featurizer(
+            tokenizer, self.config.max_length, self.graph, self.tagger, entities=self.uses_mentions
+        )
+
     def dataset_spec(self, part: str, tokenizer: Tokenizer) -> DatasetSpec:
-        featurize = Featurizer(tokenizer, self.config.max_length, self.graph)
+        featurize = self.featurizer(tokenizer)
         return DatasetSpec(
             self.row_type,
             lambda example, _, chosen: [self.row(featurize, example, chosen)],
             self.collate,
             self.graph.model_dump(),
+            texts_to_tag=featurize.texts_to_tag,
         )
 
     def answerer(self, tokenizer: Tokenizer) -> Answerer:
-        return partial(self._explain, Featurizer(tokenizer, self.config.max_length, self.graph))
+        return partial(self._explain, self.featurizer(tokenizer))
 
     @torch.inference_mode()
     def _explain(
         self, featurize: Featurizer, examples: Sequence[Example], selections: Sequence[Selection], size: int
     ) -> list[Explanation]:
-        rows = [self.row(featurize, e, s.paragraphs) for e, s in zip(examples, selections, strict=True)]
+        asked = [(e, s.paragraphs) for e, s in zip(examples, selections, strict=True)]
+        if self.tagger:  # In one batch, which it remembers for the rows.
+            self.tagger([text for question in asked for text in featurize.texts_to_tag(*question)])
+        rows = [self.row(featurize, *question) for question in asked]
         explanations = {}
         for indices in by_length([row.input_ids for row in rows], size):
             for i, found in zip(indices, self.read([rows[i] for i in indices]), strict=True):

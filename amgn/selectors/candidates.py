@@ -47,6 +47,7 @@ class CandidateBatch(NamedTuple):
     own: Tensor  # (rows, OWN_FEATURES)
     present: Tensor  # (B, P) bool
     links: Tensor  # (B, P, P, LINK_FEATURES)
+    question_width: int  # The columns that hold every question.
 
 
 def encode_pairs(encode: PairEncoder, example: Example, chosen: Sequence[int]) -> list[Pair]:
@@ -97,4 +98,7 @@ def collate_candidates(rows: Sequence[Candidates], device: torch.device) -> Cand
             span = row.question[2 * i : 2 * i + 2]
             pairs.append(Pair(row.input_ids[part], row.type_ids[part], span, row.relevant[i]))
     own = torch.tensor([value for row in rows for value in row.own]).view(-1, OWN_FEATURES)
-    return CandidateBatch(collate_pairs(pairs, device), own.to(device), present.to(device), links.to(device))
+    width = max(pair.question[1] for pair in pairs)
+    return CandidateBatch(
+        collate_pairs(pairs, device), own.to(device), present.to(device), links.to(device), width
+    )

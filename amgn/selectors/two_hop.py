@@ -20,7 +20,6 @@ from amgn.features.batch import by_length
 from amgn.features.tokens import PairEncoder
 from amgn.nn import encoder
 from amgn.nn.fixed import fix_bias
-from amgn.nn.masked import used_width
 from amgn.selectors.base import BATCH_SIZE, Selector
 from amgn.selectors.candidates import (
     CandidateBatch,
@@ -102,9 +101,8 @@ class TwoHopSelector(Selector):
 
     def forward(self, batch: CandidateBatch) -> tuple[Tensor, Tensor]:
         """Float32 logits of each paragraph (B, P), and of each ordered pair (B, P, P)."""
-        width = used_width(batch.pairs.question_mask)
         row = (batch.present.flatten().cumsum(0) - 1).view_as(batch.present)
-        reading = Reading(*(part[row] for part in self._read(batch.pairs, batch.own, width)))
+        reading = Reading(*(part[row] for part in self._read(batch.pairs, batch.own, batch.question_width)))
         return reading.score, self._chains(reading, reading, batch.links)
 
     def loss(self, output: tuple[Tensor, Tensor], batch: CandidateBatch) -> Tensor:

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
 from amgn.errors import UserError
+from amgn.text.hub_tagger import HubTagger
 from amgn.text.titles import subject
 from amgn.text.words import Span
 
@@ -24,20 +26,32 @@ _UNUSED_PIPES = ["tagger", "parser", "attribute_ruler", "lemmatizer"]
 _PLAIN_REGISTRIES = ("@architectures", "@layers", "@tokenizers", "@scorers", "@vectors", "@misc")
 
 
-class MentionFinder:
-    """`source` is "rules", "spacy:NAME_OR_PATH" or "hf:NAME_OR_PATH"."""
+@contextmanager
+def _loading(source: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # A damaged pipeline gives any class of error.
+        raise UserError(f"cannot load the mention tagger {source!r}: {error}") from error
 
-    def __init__(self, source: str) -> None:
+
+def load_hub_tagger(source: str) -> HubTagger | None:
+    """The model of a source "hf:NAME_OR_PATH", in float32 on the CPU. Other sources have none."""
+    kind, _, name = source.partition(":")
+    with _loading(source):
+        return HubTagger(name) if kind == "hf" else None
+
+
+class MentionFinder:
+    """`source` is "rules", "spacy:NAME_OR_PATH" or "hf:NAME_OR_PATH". `hub` is its model, if loaded."""
+
+    def __init__(self, source: str, hub: HubTagger | None = None) -> None:
         kind, _, name = source.partition(":")
-        try:
-            if kind == "spacy":
-                self._taggers = [_spacy_tagger(name)]
-            elif kind == "hf":
-                self._taggers = [_hub_tagger(name), _rule_tagger(names=False)]
+        hub = hub or load_hub_tagger(source)
+        with _loading(source):
+            if hub:
+                self._taggers: list[Tagger] = [hub, _rule_tagger(names=False)]
             else:
-                self._taggers = [_rule_tagger(names=True)]
-        except Exception as error:  # A damaged pipeline gives any class of error.
-            raise UserError(f"cannot load the mention tagger {source!r}: {error}") from error
+                self._taggers = [_spacy_tagger(name) if kind == "spacy" else _rule_tagger(names=True)]
 
     def __call__(self, texts: Sequence[str], titles: Iterable[str]) -> list[list[Span]]:
         """For each text, the character spans of its mentions: sorted, and not overlapping."""
@@ -139,17 +153,3 @@ def _spacy_tagger(name: str) -> Tagger:
     if not any("doc.ents" in nlp.get_pipe_meta(pipe).assigns for pipe in nlp.pipe_names):
         raise ValueError("the pipeline has no component that finds entities")
     return lambda texts: [[(e.start_char, e.end_char) for e in doc.ents] for doc in nlp.pipe(texts)]
-
-
-def _hub_tagger(name: str) -> Tagger:
-    from transformers import AutoModelForTokenClassification, TokenClassificationPipeline
-
-    from amgn.utils.pretrained import load_config, load_model, load_tokenizer
-
-    architecture, tokenizer = load_config(name), load_tokenizer(name)
-    model = load_model(AutoModelForTokenClassification, name, architecture, new_head=False, newest=True)
-    # The stride covers sentences that are longer than the tagger's window.
-    tagger = TokenClassificationPipeline(
-        model=model, tokenizer=tokenizer, aggregation_strategy="first", stride=16, device="cpu"
-    )
-    return lambda texts: [[(e["start"], e["end"]) for e in found] for found in tagger(list(texts))]

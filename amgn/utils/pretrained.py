@@ -212,3 +212,8 @@ def load_model(
                 f"its {_WEIGHTS} lacks {len(absent)} weights of the right shape, such as {absent[0]}"
             )
     return model
+
+
+def uses_sdpa(model: PreTrainedModel) -> bool:
+    """Whether its attention is PyTorch's own, which takes a boolean mask. transformers has no public call."""
+    return model.config._attn_implementation == "sdpa"

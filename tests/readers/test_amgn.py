@@ -7,7 +7,6 @@ from torch.nn import functional as F
 
 from amgn.errors import UserError
 from amgn.features.batch import collate
-from amgn.nn.cascade import BiLSTM
 from amgn.nn.encoder import load_architecture
 from amgn.readers.amgn.model import AMGNReader
 from amgn_kernels import group_update
@@ -36,17 +35,6 @@ def assert_batch_equals_single(reader):
 @pytest.mark.parametrize("settings", [[], AS_PUBLISHED])
 def test_logits_do_not_depend_on_padding_or_companions(settings):
     assert_batch_equals_single(samples.reader(load_recipe("tiny", settings)))
-
-
-def test_the_bilstm_equals_a_packed_one():
-    ours, packed = BiLSTM(3, 4, 0.0), torch.nn.LSTM(3, 4, batch_first=True, bidirectional=True)
-    reverse = {f"{name}_reverse": value for name, value in ours.behind.state_dict().items()}
-    packed.load_state_dict(ours.ahead.state_dict() | reverse)
-    states, lengths = torch.randn(3, 5, 3), torch.tensor([5, 3, 1])
-    mask = torch.arange(5) < lengths[:, None]
-    sequences = torch.nn.utils.rnn.pack_padded_sequence(states, lengths, batch_first=True)
-    expected = torch.nn.utils.rnn.pad_packed_sequence(packed(sequences)[0], batch_first=True)[0]
-    torch.testing.assert_close(ours(states, mask)[mask], expected[mask])
 
 
 @pytest.mark.parametrize("simultaneous", [False, True])

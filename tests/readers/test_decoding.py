@@ -7,7 +7,7 @@ from amgn.data.records import parse_unlabelled
 from amgn.features.nodes import Nodes
 from amgn.nn.output import ReaderOutput
 from amgn.readers.amgn.config import AMGNConfig
-from amgn.readers.decoding import decode
+from amgn.readers.decoding import best_span, best_token_spans, decode
 from amgn.text.spaces import is_blank
 from tests import samples
 
@@ -139,3 +139,14 @@ def test_yes_or_no_does_not_answer_a_question_word(question, polar):
     example, features, output = prepared(CONTEXT, question)
     prediction = decode(Nodes(example, features), output._replace(answer_type=torch.eye(3)[2]), AMGNConfig())
     assert (prediction.answer == "no") == (prediction.source is None) == polar
+
+
+@given(seed=st.integers(0, 999), length=st.integers(1, 20), most=st.integers(1, 25))
+def test_a_batch_of_best_spans_equals_each_alone(seed, length, most):
+    torch.manual_seed(seed)
+    position, (first, last) = torch.arange(length), torch.randint(length, (2, 3, 1)).sort(0).values
+    allowed, (start, end) = (first <= position) & (position <= last), torch.randn(2, 3, length)
+    alone = [
+        best_span(*row, most) for row in zip(torch.where(allowed, position, -1), start, end, strict=True)
+    ]
+    assert best_token_spans(allowed, start, end, most).tolist() == list(map(list, alone))

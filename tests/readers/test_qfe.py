@@ -45,14 +45,14 @@ def test_training_follows_the_likeliest_gold_sentence_and_then_stops(seed):
     first, a = by_hand(model, memory, [])
     order = [0, 2] if first[0] > first[2] else [2, 0]
     (second, b), (third, c) = by_hand(model, memory, order[:1]), by_hand(model, memory, order)
-    nll, coverage = model(memory, torch.tensor([[True, False, True]]))
+    nll, coverage = model(memory, torch.tensor([[True, False, True]]), 2)
     torch.testing.assert_close(nll[0], -first[order[0]] - second[order[1]] - third[END])
     torch.testing.assert_close(coverage[0], (a.minimum(b) + (a + b).minimum(c)).sum())
 
 
 def test_a_question_with_no_fact_in_sight_teaches_nothing():
     model, memory = case(0)
-    nll, coverage = model(memory, torch.zeros(1, 3).bool())
+    nll, coverage = model(memory, torch.zeros(1, 3).bool(), 0)
     (nll + coverage).backward()
     assert nll == coverage == 0 and not any(p.grad.any() for p in model.parameters())
 
@@ -81,7 +81,7 @@ def test_the_stop_is_learnt():
     optimizer = torch.optim.Adam(model.parameters(), 0.05)
     for _ in range(80):
         optimizer.zero_grad()
-        model(Memory(*map(torch.cat, zip(*memories, strict=True))), gold)[0].sum().backward()
+        model(Memory(*map(torch.cat, zip(*memories, strict=True))), gold, 3)[0].sum().backward()
         optimizer.step()
     with torch.no_grad():
         assert [set(search(model, one, 3)[0].sentences) for one in memories] == [{1}, {0, 1, 2}]

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from amgn.config import SCRATCH, EncoderConfig, JointConfig
+from amgn.config import SCRATCH, EncoderConfig
 from amgn.data.gold import shared_convention
 from amgn.errors import UserError
 from amgn.nn import encoder
@@ -88,7 +88,7 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
 
 def _fetch_encoders(recipe: Recipe, questions: Questions, out: Path) -> dict[str, tuple[Any, Any]]:
     """The configurations and tokenizers that `out` lacks. A wrong name fails before `out` is claimed."""
-    if isinstance(recipe.reader, JointConfig):
+    if reader_type(recipe.reader.kind).uses_mentions:
         MentionFinder(recipe.graph.mentions)
     found = {}
     for name in _PARTS:

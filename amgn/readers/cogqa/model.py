@@ -24,13 +24,14 @@ from amgn.readers.cogqa.systems import (
     Verdict,
     candidates,
 )
-from amgn.readers.decoding import best_span
+from amgn.readers.decoding import best_token_spans
 from amgn.readers.passage import NULL
 
 
 def _by_question(values: Tensor, present: Tensor) -> Tensor:
     """(R, ...) -> (B, P, ...), with zeros where there is no paragraph."""
-    return values.new_zeros(*present.shape, *values.shape[1:]).index_put((present,), values)
+    row = present.flatten().cumsum(0).view_as(present) * present  # Indexing by a mask waits for the device.
+    return torch.cat([torch.zeros_like(values[:1]), values])[row]
 
 
 class CogQAReader(Reader, Trainable):
@@ -50,11 +51,9 @@ class CogQAReader(Reader, Trainable):
         """A paragraph that lacks the answer offers System 1's own best span, as a wrong candidate."""
         found = self.one(batch.passages)
         # A batch has no text, so each token counts as a word.
-        allowed = batch.passages.allowed.cpu()
-        words = torch.where(allowed, torch.arange(allowed.shape[1]), -1)
-        words[:, NULL] = -1
-        logits = zip(words, found.answer_start.detach().cpu(), found.answer_end.detach().cpu(), strict=True)
-        guesses = batch.answers.new_tensor([best_span(*row, self.config.max_answer_tokens) for row in logits])
+        allowed = batch.passages.allowed & (torch.arange(found.words.shape[1], device=self.device) != NULL)
+        logits = found.answer_start.detach(), found.answer_end.detach()
+        guesses = best_token_spans(allowed, *logits, self.config.max_answer_tokens)
         answers = candidates(found, torch.where(batch.answers == NULL, guesses, batch.answers))
         nodes = [_by_question(part, batch.present) for part in (found.meaning, *answers)]
         return found, self.two(GraphBatch._make([*nodes, batch.present, batch.links, batch.pair]))

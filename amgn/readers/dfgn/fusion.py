@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from amgn.nn.attention import BiAttention
-from amgn.nn.cascade import BiLSTM
+from amgn.nn.lstm import BiLSTM
 from amgn.nn.masked import masked_mean
 from amgn_kernels import RelationAttention
 

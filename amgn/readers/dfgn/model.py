@@ -18,8 +18,9 @@ from amgn.explain.walks import node_map, shown_entities, steps_along
 from amgn.features.batch import Batch, span_mask
 from amgn.features.featurize import Featurizer
 from amgn.features.nodes import Nodes
-from amgn.nn.cascade import BiLSTM, Cascade, span_ends
+from amgn.nn.cascade import Cascade, span_ends
 from amgn.nn.heads import EncoderHeads
+from amgn.nn.lstm import BiLSTM
 from amgn.nn.output import ReaderOutput, joint_loss, reader_output, unbatch
 from amgn.prediction import Quote
 from amgn.readers.base import finite

@@ -63,16 +63,17 @@ class Extractor(nn.Module):
         logits = (options + wanted[:, None]).tanh() @ self.point_score
         return mask_logits(allowed, logits).log_softmax(1), attention.float()
 
-    def forward(self, memory: Memory, gold: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, memory: Memory, gold: Tensor, most: int) -> tuple[Tensor, Tensor]:
         """Follow the likeliest remaining sentence of `gold`, (B, S) bool, and then the end.
 
+        No row of `gold` has more than `most` sentences.
         Returns the (B,) negative log-likelihood, and the (B,) coverage penalty for glimpsing a word again.
         """
         state, taken, count = self.start(memory), torch.zeros_like(gold), gold.sum(1)
         covered = torch.zeros_like(memory.question_mask, dtype=torch.float32)
         nll = coverage = torch.zeros_like(count, dtype=torch.float32)
         # At least two steps, so that the GRU has a gradient on every rank.
-        for step in range(max(int(count.max()), 1) + 1):
+        for step in range(max(most, 1) + 1):
             active = (step <= count) & (count > 0)
             log_probs, attention = self.point(memory, state, taken)
             wanted = torch.cat([gold & ~taken, (step >= count)[:, None]], 1)

@@ -16,8 +16,9 @@ from amgn.explain.explanation import Explanation, HeatMap, sentence_labels
 from amgn.features.batch import Batch, span_mask
 from amgn.features.features import Features
 from amgn.features.nodes import Nodes
-from amgn.nn.cascade import BiLSTM, Cascade, span_ends
+from amgn.nn.cascade import Cascade, span_ends
 from amgn.nn.heads import EncoderHeads
+from amgn.nn.lstm import BiLSTM
 from amgn.nn.masked import masked_mean
 from amgn.nn.output import ReaderOutput, answer_loss, reader_output, unbatch
 from amgn.prediction import Evidence, Step
@@ -42,6 +43,7 @@ class QFEConfig(JointConfig):
 
 class QFEReader(JointReader):
     config_type = QFEConfig
+    uses_mentions = False
 
     def __init__(
         self, config: QFEConfig, graph: GraphConfig, architecture: PreTrainedConfig, *, pretrained: bool
@@ -73,7 +75,7 @@ class QFEReader(JointReader):
     def forward(self, batch: Batch) -> tuple[ReaderOutput, Tensor, Tensor]:
         """The answer's logits, and the extractor's two (B,) losses along the gold sentences."""
         output, memory = self._layers(batch)
-        nll, coverage = self.extractor(memory, batch.support == 1)
+        nll, coverage = self.extractor(memory, batch.support == 1, batch.most_facts)
         return output, nll, coverage
 
     def loss(self, output: tuple[ReaderOutput, Tensor, Tensor], batch: Batch) -> Tensor:
