@@ -24,7 +24,7 @@ def intervals(rows: Sequence[Figures]) -> dict[str, Interval]:
     Args:
         rows: Each question's figures, by name.
     """
-    found = {}
+    found: dict[str, Interval] = {}
     keys = list(dict.fromkeys(key for row in rows for key in row))
     # Figures that the same questions have share their resamples.
     alike: dict[bytes, list[str]] = {}

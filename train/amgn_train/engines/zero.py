@@ -120,7 +120,7 @@ class ZeroEngine:
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
         # DeepSpeed averages over ranks and passes, and this loss is already its share of the mean.
-        self._engine.backward(loss * self._ranks.count * self._parts)
+        self._engine.backward(loss * self._ranks.world_size * self._parts)
         try:
             self._engine.step()
         except Exception as error:  # DeepSpeed gives this failure no class of its own.
@@ -139,9 +139,9 @@ class ZeroEngine:
     def write(self, parameter: nn.Parameter, moment: str | None, value: Tensor) -> None:
         if self._engine.zero_optimization_stage() == 3:
             # Its own whole-tensor setter fails where the ranks do not divide a tensor evenly.
-            size = -(-value.numel() // self._ranks.count)
-            value = F.pad(value.flatten(), (0, size * self._ranks.count - value.numel())).split(size)[
-                self._ranks.index
+            size = -(-value.numel() // self._ranks.world_size)
+            value = F.pad(value.flatten(), (0, size * self._ranks.world_size - value.numel())).split(size)[
+                self._ranks.rank
             ]
             utils.safe_set_local_optimizer_state(parameter, value, moment)
         else:
