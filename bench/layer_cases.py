@@ -60,8 +60,13 @@ def pyg_arguments(layer: Any, graph: Graph) -> list[Any] | None:
     return [argument.to(DEVICE) for argument in arguments]
 
 
-def measure(forms: dict[str, Form], arguments: list[Any], mode: str, budget: float) -> list[dict[str, Any]]:
-    """A row for each form, checked against "eager". `arguments` start with features and edges."""
+def measure(
+    forms: dict[str, Form], arguments: list[Any], mode: str, budget: float, in_float64: bool = False
+) -> list[dict[str, Any]]:
+    """A row for each form, checked against "eager". `arguments` start with features and edges.
+
+    With `in_float64`, the check runs "eager" in that dtype, for a layer whose own float32 sums are too rough.
+    """
     x, edges, *rest = arguments
     x = x.detach().requires_grad_(mode != "forward")
     with torch.no_grad():
@@ -79,9 +84,16 @@ def measure(forms: dict[str, Form], arguments: list[Any], mode: str, budget: flo
         """A tensor that no call has seen, so that none finds it sorted. An adjacency is never kept."""
         return edges if edges.is_floating_point() else edges.clone()
 
+    def exact() -> list[Tensor]:
+        wide = copy.deepcopy(forms["eager"].module).double()
+        return run(
+            Form(wide, lambda *given: wide(*(t.double() if t.is_floating_point() else t for t in given))),
+            edges,
+        )
+
     # Rounding now and then flips one LeakyReLU, which moves a whole gradient. A real error fails every draw.
     for _ in range(_DRAWS):
-        expected = run(forms["eager"], edges)
+        expected = exact() if in_float64 else run(forms["eager"], edges)
         errors = {name: _error(run(form, edges), expected) for name, form in forms.items() if name != "eager"}
         del expected
         if agrees := all(error < _TOLERANCE for error in errors.values()):

@@ -1,4 +1,4 @@
-"""Layers and graphs unlike the standard ones, which show whether the speed holds on what users bring."""
+"""Layers and graphs unlike the standard ones, to show whether the speed holds beyond them."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

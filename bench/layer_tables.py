@@ -16,7 +16,7 @@ Row = Mapping[str, Any]
 class Comparison(NamedTuple):
     """The forms of one layer on one graph."""
 
-    suite: str  # "standard", "other" or "readers"
+    group: str  # "standard", "other" or "readers"
     layer: str
     shape: str
     graph: str
@@ -56,18 +56,18 @@ def comparisons(rows: Iterable[Row]) -> list[Comparison]:
         Comparison._make(
             (
                 *key,
-                int(group[0]["edges"]) / int(group[0]["nodes"]),
-                *({row["form"]: float(row[field]) for row in group} for field in ("ms", "peak_mb")),
-                any(row["declined"] for row in group),
+                int(forms[0]["edges"]) / int(forms[0]["nodes"]),
+                *({row["form"]: float(row[field]) for row in forms} for field in ("ms", "peak_mb")),
+                any(row["declined"] for row in forms),
             )
         )
-        for key, group in groups.items()
+        for key, forms in groups.items()
     ]
 
 
 def targets(points: Sequence[Comparison], on_cpu: bool) -> Iterator[Target]:
     """The geometric mean, and on a CPU the worst point for each other target."""
-    standard = [point for point in points if point.suite == "standard"]
+    standard = [point for point in points if point.group == "standard"]
     if speeds := [point.speed for point in standard if point.mode != "forward"]:
         yield Target("Speed-up with backward, geometric mean", statistics.geometric_mean(speeds), 3)
     dense = [point for point in standard if point.degree >= 10]
@@ -85,7 +85,8 @@ def targets(points: Sequence[Comparison], on_cpu: bool) -> Iterator[Target]:
 
 
 def _pair(points: Iterable[Comparison], ratio: str) -> str:
-    return " / ".join(f"{getattr(point, ratio):.1f}" for point in points)
+    ratios = [getattr(point, ratio) for point in points]
+    return " / ".join(f"{value:.{2 if value < 1 else 1}f}" for value in ratios)
 
 
 def _grid(points: Sequence[Comparison], ratio: str) -> str:
@@ -97,12 +98,23 @@ def _grid(points: Sequence[Comparison], ratio: str) -> str:
     return markdown(["Layer", *graphs], lines)
 
 
+def _plain_forms(point: Comparison) -> str:
+    """The speed-up over each rewrite of the layer in plain PyTorch."""
+    forms = [form for form in point.ms if form not in ("fused", "eager", "compiled")]
+    return "".join(f"; {point.ms[form] / point.ms['fused']:.1f} over the {form} form" for form in forms)
+
+
 def _list(points: Sequence[Comparison]) -> str:
     cases = defaultdict(list)
     for point in points:
         cases[point.layer, point.shape, point.graph + " (runs the original)" * point.declined].append(point)
     lines = (
-        [*case, " / ".join(number(p.ms["fused"]) for p in pair), _pair(pair, "speed"), _pair(pair, "memory")]
+        [
+            *case,
+            " / ".join(number(p.ms["fused"]) for p in pair),
+            _pair(pair, "speed") + _plain_forms(pair[-1]),
+            _pair(pair, "memory"),
+        ]
         for case, pair in cases.items()
     )
     return markdown(["Layer", "Shape", "Graph", "Fused, ms", "Speed-up", "Memory saving"], lines)
@@ -111,12 +123,13 @@ def _list(points: Sequence[Comparison]) -> str:
 def render(rows: Sequence[Row]) -> str:
     """The section of docs/results.md, without its heading."""
     points = comparisons(rows)
-    standard = [point for point in points if point.suite == "standard"]
-    others = [point for point in points if point.suite != "standard"]
+    standard = [point for point in points if point.group == "standard"]
+    others = [point for point in points if point.group != "standard"]
+    modes = " / ".join(dict.fromkeys(point.mode for point in points))
     compiled = any("compiled" in point.ms for point in standard)
     found = targets(points, on_cpu=rows[0]["hardware"].endswith("threads"))
     parts = [
-        "Ratios are the original over the fused layer, and each pair is forward / with backward. "
+        f"Ratios are the original over the fused layer, and each cell is {modes}. "
         "[Fusing](fusing.md#speed-and-memory) gives the method.",
         markdown(
             ["Target", "At least", "Measured", "Worst point"],
@@ -131,5 +144,8 @@ def render(rows: Sequence[Row]) -> str:
             _grid(standard, "memory"),
         ]
     if others:
-        parts += ["Other shapes and layers, against the eager original:", _list(others)]
+        parts += [
+            "Other shapes and layers, against the eager original. Ratios to other forms are with backward.",
+            _list(others),
+        ]
     return "\n\n".join(parts)

@@ -12,6 +12,7 @@ from matplotlib.ticker import NullLocator
 from amgn.utils.atomic import atomic_path, write_text
 from amgn_kernels.bench.contest import PASSES, best_times
 from amgn_kernels.bench.table import contest_table, markdown, number
+from bench import layer_tables
 
 Row = dict[str, str]
 
@@ -43,10 +44,6 @@ def _by(rows: Iterable[Row], *keys: str) -> dict[tuple[str, ...], list[Row]]:
     for row in rows:
         groups[tuple(row[key] for key in keys)].append(row)
     return groups
-
-
-def _error(row: Row) -> str:
-    return f"{float(row['error']):.0e}" if row["error"] and float(row["error"]) else ""
 
 
 def _contests(rows: list[Row], title: str) -> Iterable[str]:
@@ -123,22 +120,6 @@ def _model(rows: list[Row]) -> Iterable[str]:
         yield markdown(["Stage", "ms", "Share"], lines)
 
 
-def _layers(rows: list[Row]) -> str:
-    fused = {row["layer"]: float(row["ms"]) for row in rows if row["form"] == "fused"}
-    lines = (
-        [
-            r["layer"],
-            r["form"],
-            number(r["ms"]),
-            number(float(r["ms"]) / fused[r["layer"]]),
-            number(r["peak_mb"]),
-            _error(r),
-        ]
-        for r in rows
-    )
-    return markdown(["Layer", "Form", "ms", "/ fused", "MB", "Error"], lines)
-
-
 def _plain(rows: list[Row]) -> str:
     keys = [key for key in rows[0] if key not in ("hardware", "versions", "spread")]
     return markdown([key.replace("_", " ") for key in keys], ([row[key] for key in keys] for row in rows))
@@ -166,7 +147,7 @@ def _machine(folder: Path, docs: Path) -> Iterable[str]:
     if suites["growth"]:
         yield from ("### Ten times the batch, with backward", _plain(suites["growth"]))
     if suites["layers"]:
-        yield from ("### Fused layers, with backward", _layers(suites["layers"]))
+        yield from ("### Fused layers", layer_tables.render(suites["layers"]))
     yield from _model(suites["model"])
     if suites["commands"]:
         yield from ("### Commands, with start-up", _plain(suites["commands"]))

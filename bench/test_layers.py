@@ -1,12 +1,12 @@
 """Other libraries' layers before and after `fuse`. Whole layers are timed, and every call sorts its edges.
 
-By default the baseline is eager, and a CPU times three of the graphs. `--sweep` times them all, and adds the
-compiled baseline and the shapes of layer_shapes.py.
+By default layers are timed with backward against their eager form, and a CPU takes three of the graphs.
+`--sweep` takes them all, and adds the forward pass alone, the compiled baseline and layer_shapes.py.
 """
 
 import gc
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,8 @@ from bench.layer_tables import MODES, comparisons, targets
 from bench.pair_layers import GATSelfAttention, factorised
 
 pytest.importorskip("torch_geometric")
+
+Timer = Callable[..., None]
 
 _LAYERS = ("GATConv", "GATv2Conv", "TransformerConv", "RGATConv", "DenseGATConv")
 _WIDTHS = {"narrow": (16, 1, 16), "wide": (128, 4, 32)}  # Input features, heads, and channels of a head.
@@ -52,20 +54,25 @@ def _quick_collections() -> Iterator[None]:
     gc.unfreeze()
 
 
-def _time(
-    results: Results, forms: dict[str, Form], arguments: list[Any], rehearse: bool, **point: Any
-) -> None:
-    for mode in MODES[rehearse:]:
-        for row in measure(
-            forms, [argument.to(DEVICE) for argument in arguments], mode, _SECONDS * (not rehearse)
-        ):
-            assert not row["declined"] or point["suite"] == "other"
-            results.add("layers", **point, **row)
+@pytest.fixture
+def time_layer(results: Results, sweep: bool, rehearse: bool) -> Timer:
+    """Measures a layer's forms on its arguments, and saves the rows under the labels of `point`."""
+
+    def run(
+        forms: dict[str, Form], arguments: list[Any], point: dict[str, Any], in_float64: bool = False
+    ) -> None:
+        arguments = [argument.to(DEVICE) for argument in arguments]
+        for mode in MODES if sweep else MODES[1:]:
+            for row in measure(forms, arguments, mode, 0 if rehearse else _SECONDS, in_float64):
+                assert not row["declined"] or point["group"] != "standard"
+                results.add("layers", **point, **row)
+
+    return run
 
 
-def _point(suite: str, layer: str, shape: str, title: str, graph: Graph) -> dict[str, Any]:
+def _point(group: str, layer: str, shape: str, title: str, graph: Graph) -> dict[str, Any]:
     return {
-        "suite": suite,
+        "group": group,
         "layer": layer,
         "shape": shape,
         "graph": title,
@@ -94,25 +101,21 @@ def _forms_by_graph(
 
 @pytest.mark.parametrize("width", _WIDTHS)
 @pytest.mark.parametrize("name", _LAYERS)
-def test_pyg(
-    name: str, width: str, results: Results, graphs: dict[str, Graph], sweep: bool, rehearse: bool
-) -> None:
+def test_pyg(name: str, width: str, time_layer: Timer, graphs: dict[str, Graph], sweep: bool) -> None:
     if not sweep and DEVICE.type == "cpu":
         graphs = {title: graph for title, graph in graphs.items() if title in _SHORT_RUN}
     # Past its limit on recompilations, the compiled form would quietly be the eager one.
     with torch._dynamo.config.patch(recompile_limit=32, fail_on_recompile_limit_hit=True):
         for title, forms in _forms_by_graph(name, width, graphs, sweep):
             if arguments := pyg_arguments(forms["eager"].module, graphs[title]):
-                _time(
-                    results,
+                time_layer(
                     forms,
                     arguments,
-                    rehearse,
-                    **_point("standard", name, width, title, graphs[title]),
+                    _point("standard", name, width, title, graphs[title]),
                 )
 
 
-def test_other_shapes(results: Results, sweep: bool, rehearse: bool) -> None:
+def test_other_shapes(time_layer: Timer, sweep: bool, rehearse: bool) -> None:
     if not sweep and not rehearse:
         pytest.skip("needs --sweep")
     for shape in layer_shapes.SHAPES:
@@ -121,16 +124,14 @@ def test_other_shapes(results: Results, sweep: bool, rehearse: bool) -> None:
         graph = layer_shapes.GRAPHS[shape.graph]()
         forms = original_and_fused(pyg_layer(shape.layer, *shape.widths, graph.relations, **shape.options))
         if arguments := pyg_arguments(forms["eager"].module, graph):
-            _time(
-                results,
+            time_layer(
                 forms,
                 arguments,
-                rehearse,
-                **_point("other", shape.layer, shape.title, shape.graph, graph),
+                _point("other", shape.layer, shape.title, shape.graph, graph),
             )
 
 
-def test_gat_conv_e(results: Results, graphs: dict[str, Graph], rehearse: bool) -> None:
+def test_gat_conv_e(time_layer: Timer, graphs: dict[str, Graph], rehearse: bool) -> None:
     from bench.reader_layers import GATConvE, edge_encoder
 
     title, dim = ("25 nodes", 8) if rehearse else ("knowledge", 200)
@@ -138,19 +139,22 @@ def test_gat_conv_e(results: Results, graphs: dict[str, Graph], rehearse: bool) 
     forms = original_and_fused(GATConvE(dim, 4, graph.relations, edge_encoder(dim, 4, graph.relations)))
     x, extra = torch.randn(2, graph.nodes, dim)
     arguments = [x, graph.edge_index, graph.edge_type, torch.randint(4, (graph.nodes,)), extra]
-    _time(results, forms, arguments, rehearse, **_point("readers", "GATConvE", f"{dim} wide", title, graph))
+    # In float32, the original's BatchNorm over all edges is further from the truth than the check allows.
+    time_layer(forms, arguments, _point("readers", "GATConvE", f"{dim} wide", title, graph), in_float64=True)
 
 
-def test_pygat(results: Results, graphs: dict[str, Graph], rehearse: bool) -> None:
+@pytest.mark.parametrize("title", ["citations", "25 nodes"])
+def test_pygat(title: str, time_layer: Timer, graphs: dict[str, Graph]) -> None:
     from bench.reader_layers import GraphAttentionLayer
 
-    title = "25 nodes" if rehearse else "citations"
+    if title not in graphs:
+        pytest.skip("too large for a rehearsal")
     graph, forms = graphs[title], original_and_fused(GraphAttentionLayer(1433, 8))
     arguments = [torch.randn(graph.nodes, 1433), graph.adjacency()[0] + torch.eye(graph.nodes)]
-    _time(results, forms, arguments, rehearse, **_point("readers", "pyGAT", "1433 to 8", title, graph))
+    time_layer(forms, arguments, _point("readers", "pyGAT", "1433 to 8", title, graph))
 
 
-def test_hgn(results: Results, source: tuple[str, Tensor], rehearse: bool) -> None:
+def test_hgn(time_layer: Timer, results: Results, source: tuple[str, Tensor], rehearse: bool) -> None:
     count, nodes, dim, types = (1, 105, 8, 8) if rehearse else (8, 105, 300, 8)
     linked = F.pad(source[1][:count], (0, nodes, 0, nodes))[:, :nodes, :nodes] != 0
     # HGN gives each node a self loop, of the last type.
@@ -164,10 +168,8 @@ def test_hgn(results: Results, source: tuple[str, Tensor], rehearse: bool) -> No
         "factorised and folded": Form(layer, partial(factorised, layer, fold=True)),
     }
     arguments = [x, adj.float(), torch.ones_like(x[..., :1]), torch.randn_like(x[:, 0])]
-    point = {"suite": "readers", "layer": "HGN", "shape": f"{dim} wide", "graph": f"{len(adj)} of HotpotQA"}
-    _time(
-        results, forms, arguments, rehearse, **point, nodes=len(adj) * nodes, edges=int(adj.count_nonzero())
-    )
+    point = {"group": "readers", "layer": "HGN", "shape": f"{dim} wide", "graph": f"{len(adj)} of HotpotQA"}
+    time_layer(forms, arguments, point | {"nodes": len(adj) * nodes, "edges": int(adj.count_nonzero())})
     found = comparisons(results.suites["layers"])[-1]
     for form, target in (("eager", 20), ("factorised", 2)) if DEVICE.type == "cpu" else ():
         results.at_least(f"HGN, {form} / fused", found.ms[form] / found.ms["fused"], target)

@@ -256,7 +256,7 @@ class Passes {
     const Matrix rows = side ? a.key : a.query;
     const int64_t width = key_heads.width, heads = this->heads;
     with_flag(key_heads.whole, [&](auto whole) {
-      for (const Slot slot : key_heads.slots) {
+      for (const Slot& slot : key_heads.slots) {
         const Vec weight = slot.read<whole>(a.score_weight + side * width);
         Vec total{};
         for (int64_t n = first; n < last; ++n) {
@@ -297,7 +297,7 @@ class Passes {
     edge_term_gradients(a, key_terms, a.grad_edge_key, false, threads, [&](int64_t first, int count, float* rows) {
       const float* terms[kBatch];
       if (a.score == kGatv2) key_terms.look_up(count, [&](int b) { return first + b; }, terms);
-      for (const Slot slot : key_heads.slots) {
+      for (const Slot& slot : key_heads.slots) {
         for (int b = 0; b < count; ++b) {
           const int64_t e = first + b;
           Vec slopes = slot.read(query[e]);
@@ -314,7 +314,7 @@ class Passes {
 
   void add_value_term_gradients(int64_t first, int count, float* rows, bool add) const {
     const float* weights = message_weights() + first * heads;
-    for (const Slot slot : value_heads.slots)
+    for (const Slot& slot : value_heads.slots)
       for (int b = 0; b < count; ++b) {
         Vec& sum = vec(rows + b * value_terms.format.stride + slot.column);
         sum = slot.spread(weights + b * heads) * slot.read(grad_out[first + b]) + (add ? sum : Vec{});

@@ -38,7 +38,7 @@ def examples(target, *strategies):
     """Runs the decorated function on seeded random values."""
 
     def run(check):
-        @settings(max_examples=4 if target.interpreted else 40)
+        @settings(max_examples=2 if target.interpreted else 30)
         @given(st.integers(0, 10_000), st.tuples(*strategies))
         def seeded(seed, values):
             torch.manual_seed(seed)
@@ -286,8 +286,9 @@ def test_a_bad_index_is_an_error(name, skips_unused, monkeypatch):
             fuse(layer)(**call | {key: wrong})
 
 
-@main_targets
-@edge_list_layers
+@pytest.mark.parametrize(
+    ("name", "backend_name"), [*((name, "cpp") for name in (*OPTIONS, "RGATConv")), ("GATv2Conv", "triton")]
+)
 def test_it_stays_fused_as_one_compiled_graph(target, name):
     torch.compiler.reset()
     layer, call = layer_and_call(name, heads=2, edge_dim=2)

@@ -99,6 +99,13 @@ def test_pygat(target, concat):
     )
 
 
+@pytest.mark.parametrize(("nodes", "expected"), [(9, (0, 1)), (90, (1, 0))])
+def test_pygat_declines_only_a_small_graph(nodes, expected):
+    layer = fuse(layers.GraphAttentionLayer(6, 5))
+    layer(torch.randn(nodes, 6), adjacency(nodes))
+    assert calls(layer) == [expected]
+
+
 def test_pygat_past_512_nodes():
     assert_same(layers.GraphAttentionLayer(6, 5), CPP, torch.randn(600, 6), adjacency(600))
 

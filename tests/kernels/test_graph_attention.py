@@ -138,6 +138,23 @@ def test_each_gradient_can_be_the_only_one(target, score):
         assert torch.equal(torch.autograd.grad(op(*leaves.values()), leaves[name], upstream)[0], want), name
 
 
+@pytest.mark.parametrize("score", ["additive", "gatv2", "dot"])
+@pytest.mark.parametrize("terms", ["by type", "by features"])
+def test_no_tensor_has_a_whole_row_for_each_edge(score, terms):
+    edges, width = 2000, 64
+    inputs, options = graph_inputs(
+        random_edge_index(20, 20, edges), 20, 20, score, 2, width // 2, terms=terms
+    )
+    largest = {}
+    for backend in ("cpp", "reference"):
+        with torch.profiler.profile(
+            activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+        ) as run:
+            parity.results(bind(inputs, options, backend), list(inputs.values()), torch.randn(20 * width))
+        largest[backend] = max(event.self_cpu_memory_usage for event in run.events())
+    assert largest["cpp"] < edges * width < largest["reference"] / 2
+
+
 def with_hubs(nodes, edges):
     """Node 1 receives a third of the edges, and the last node sends a third."""
     edge_index = random_edge_index(nodes, nodes, edges)

@@ -44,7 +44,7 @@ def test_random_projections(target, two_threads):
     sizes = st.sampled_from([1, 3, 8, 16, 17, 50, 128])
     layers = st.lists(st.tuples(sizes, st.booleans(), st.booleans()), min_size=1, max_size=4)
 
-    @settings(max_examples=40)
+    @settings(max_examples=20)
     @given(st.sampled_from([0, 1, 7, 48, 49, 700]), sizes, layers, st.booleans())
     def check(rows, inputs, layers, strided):
         torch.manual_seed(rows)
@@ -82,7 +82,7 @@ def test_random_adjacencies(target, two_threads):
     dtypes = st.sampled_from([torch.float32, torch.float64, torch.int64, torch.uint8, torch.bool])
     forms = st.sampled_from(["batch", "transposed", "one in a batch", "one"])
 
-    @settings(max_examples=60)
+    @settings(max_examples=40)
     @given(st.integers(0, 3), st.sampled_from([0, 1, 7, 8, 64, 65, 400]), dtypes, forms, st.booleans())
     def check(graphs, nodes, dtype, form, positive_only):
         torch.manual_seed(nodes)

@@ -26,6 +26,7 @@ from amgn_kernels.ops.relation_attention import attention_weights, relation_atte
 from amgn_kernels.torch_private import is_traced
 
 _FEW_EDGES = 1000  # With no more than this, starting the work costs more than doing it.
+_FEW_NODES = 64  # On a CPU, pyGAT's few operations on this many nodes take less time than a fused call.
 
 
 def _check_adjacency(adj: Any, nodes: int) -> None:
@@ -150,6 +151,8 @@ def pygat(layer: Any, backend: str, x: Any = None, /, adj: Any = None, **named: 
     _check_adjacency(adj, x.shape[0])
     if adj.ndim != 2 or not x.shape[0]:
         raise NotCovered("adj is a batch, or is empty")
+    if backend == "auto" and x.is_cpu and x.shape[0] <= _FEW_NODES:
+        raise NotCovered("its graph is so small that its dense products are faster")
     slope, dropout = float(layer.leakyrelu.negative_slope), float(layer.dropout) if layer.training else 0.0
     listed, nodes = _listed(backend, x, adj, 1, positive_only=True), x.shape[0]
     if listed is None:
