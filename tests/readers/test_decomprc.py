@@ -169,15 +169,20 @@ def test_every_packaged_label_survives_tokens_and_pointing():
         assert pointers.point(label.route, label.question, offsets, logits) == label.pointers
 
 
+def letters(text):
+    return "".join(filter(str.isalnum, text)).lower()
+
+
 @given(question=samples.messy_text, data=st.data())
 def test_any_pointers_give_sub_questions(question, data):
     at = sorted(data.draw(st.lists(st.integers(0, len(question)), min_size=4, max_size=4)))
-    asked = [
-        pointers.bridge_question(question, at[:3]),
-        *pointers.intersection_questions(question, at[:2]),
-        *plan(question, at).questions,
-    ]
-    assert all(text.endswith("?") for text in asked)
+    first, second = pointers.intersection_questions(question, at[:2])
+    # Each sub-question keeps the words that were pointed to for it.
+    assert letters(first) == letters(question[: at[1]])
+    assert letters(second).endswith(letters(question[at[1] :]))
+    assert letters(question[at[1] : at[2]]) in letters(pointers.bridge_question(question, at[:3]))
+    for text, entity in zip(plan(question, at).questions, (at[:2], at[2:]), strict=True):
+        assert letters(question[slice(*entity)]) in letters(text)
     assert "Zed" in pointers.bridged_question(question, at[:3], "Zed")
 
 
