@@ -1,20 +1,44 @@
 """The settings that a saved model carries. Defaults are the paper's."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
+from amgn.utils.plugins import NAME
 from amgn_kernels import MAX_NODES
+from amgn_kernels.edges import MAX_RELATIONS
 
-Group = Literal["ee", "es", "ss"]
 # The upper limits are far above real use. They keep a slip, or a stranger's model, from taking all memory.
 Positive = Annotated[int, Field(ge=1, le=1_000)]
 Large = Annotated[int, Field(ge=1, le=10**9)]  # A count that costs nothing by being large.
 Width = Annotated[int, Field(ge=1, le=2_048)]
 MAX_HOPS = 16
+MAX_GROUPS = 64
 Probability = Annotated[float, Field(ge=0, lt=1)]
 
 SCRATCH = "scratch"  # In place of an encoder's name: a small random one, with no download.
+
+PAPER_GROUPS = {
+    "ee": ("same_sentence", "same_mention"),
+    "es": ("belongs_to", "mentioned_in"),
+    "ss": ("adjacent", "shared_mention"),
+}
+
+
+def _split_commas(value: Any) -> Any:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+Name = Annotated[str, Field(pattern=NAME)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(_split_commas)]  # On a command line, "a,b".
 
 
 class Settings(BaseModel):
@@ -65,6 +89,30 @@ class GraphConfig(Settings):
     plus: bool = False  # AMGN+'s two changes to the relations.
     max_entities: Positive = 80
     max_sentences: Positive = 30
+    # Each group's relations. Those given are added to the paper's three, or replace one of them.
+    groups: dict[Name, Names] = Field(default=PAPER_GROUPS, max_length=MAX_GROUPS)
+
+    @field_validator("groups", mode="before")
+    @classmethod
+    def _beside_the_papers(cls, groups: Any) -> Any:
+        if not isinstance(groups, dict):
+            return groups
+        return PAPER_GROUPS | {name: names for name, names in groups.items() if names is not None}
+
+    def with_only(self, **groups: tuple[str, ...]) -> Self:
+        """These settings for a reader that has its own fixed groups, or none."""
+        return self.model_copy(update={"groups": groups, "plus": False})
+
+    def relations(self) -> dict[str, tuple[str, ...]]:
+        """Each group's relations, after the two changes of `plus`."""
+        if not self.plus:
+            return self.groups
+        groups = {
+            name: ["same_paragraph" if relation == "adjacent" else relation for relation in names]
+            for name, names in self.groups.items()
+        }
+        groups["ee"].append("question_entity")
+        return {name: tuple(dict.fromkeys(names)) for name, names in groups.items()}
 
     @property
     def max_nodes(self) -> int:
@@ -74,6 +122,11 @@ class GraphConfig(Settings):
     def _fits_the_kernels(self) -> Self:
         if self.max_nodes > MAX_NODES:
             raise ValueError(f"max_entities + max_sentences must be at most {MAX_NODES}")
+        for name, names in self.relations().items():
+            if not 1 <= len(names) <= MAX_RELATIONS or len(set(names)) < len(names):
+                raise ValueError(
+                    f"the group {name} must have 1 to {MAX_RELATIONS} different relations, got {list(names)}"
+                )
         return self
 
 
@@ -83,6 +136,10 @@ class ReaderConfig(EncoderConfig):
     kind: str
     dropout: Probability = 0.3
     max_answer_tokens: Positive = 50  # In words.
+
+    def for_graph(self, graph: GraphConfig) -> Self:
+        """These settings with any defaults that depend on `graph`. A misfit raises ValueError."""
+        return self
 
     @property
     def most_cited(self) -> int | None:

@@ -103,17 +103,37 @@ class Pipeline:
         )
 
     def predict(
-        self, examples: Iterable[Example], batch_size: int = 8, advance: Callable[[int], object] | None = None
+        self,
+        examples: Iterable[Example],
+        batch_size: int = 8,
+        advance: Callable[[int], object] | None = None,
+        *,
+        chains: bool = True,
     ) -> Iterator[Prediction]:
-        """One prediction an example, in order. `advance` is told how many more have been finished."""
+        """Answer a stream of questions.
+
+        Args:
+            examples: Any labels are ignored.
+            batch_size: How many the reader takes at once.
+            advance: Is told how many more have been finished.
+            chains: If false, a chain that would cost more work is left out.
+
+        Yields:
+            One prediction for each example, in order.
+        """
         for window in windows(examples, batch_size):
-            explanations = self.explain(window, batch_size=batch_size)
+            explanations = self.explain(window, batch_size=batch_size, chains=chains)
             if advance:
                 advance(len(window))
             yield from (explanation.prediction for explanation in explanations)
 
     def explain(
-        self, examples: Sequence[Example], selections: Sequence[Selection] | None = None, batch_size: int = 8
+        self,
+        examples: Sequence[Example],
+        selections: Sequence[Selection] | None = None,
+        batch_size: int = 8,
+        *,
+        chains: bool = True,
     ) -> list[Explanation]:
         """Predictions with all that a page shows. `selections` stand in for the selector's."""
         asked = [recase(replace(example, labels=None)) for example in examples]
@@ -124,6 +144,7 @@ class Pipeline:
         except FloatingPointError as error:
             cause = "use another precision" if "fp16" in self.precisions else "its weights are damaged"
             raise UserError(f"{error}; {cause}") from None
+        found = [explanation.with_chain() for explanation in found] if chains else found
         return [
             replace(explanation, example=replace(explanation.example, question=example.question))
             for explanation, example in zip(found, examples, strict=True)

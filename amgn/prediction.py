@@ -1,7 +1,6 @@
 """An answer with its evidence, as users receive it."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from amgn.data.example import Fact
 
@@ -26,9 +25,10 @@ class Evidence(Quote):
 
 @dataclass(frozen=True)
 class Step(Quote):
-    kind: Literal["entity", "sentence", "answer"]
+    kind: str  # "answer", or a kind of node such as "entity" or "sentence".
     weight: float | None  # Of the step to here, from 0 to 1. None at the start of a walk.
     question: str | None = None  # The sub-question that this answers.
+    relation: str | None = None  # The graph's relation that carries most of `weight`.
 
 
 @dataclass(frozen=True)

@@ -31,9 +31,11 @@ def chain_figures(example: Example, explanation: chain.GraphExplanation) -> dict
     assert example.labels
     nodes = explanation.nodes
     facts = (example.paragraphs[s["paragraph"]].cite(s["sentence"]) for s in nodes.sentences)
-    gold = torch.tensor([False] * len(nodes.entities) + [fact in example.labels.facts for fact in facts])
-    start, steps = chain.starts(nodes), chain.moves(explanation.attention)
-    traced, even = walk(start, steps), walk(start, list(map(_even, steps)))
+    gold = torch.zeros(len(nodes.kinds), dtype=torch.bool)
+    gold[nodes.blocks["sentence"]] = torch.tensor([fact in example.labels.facts for fact in facts])
+    start = chain.starts(nodes)
+    steps = chain.moves(nodes, chain.chain_layers(explanation.schema, explanation.attention))
+    (traced, _), (even, _) = walk(start, steps), walk(start, list(map(_even, steps)))
     figures = {
         "chain ends on gold": float(bool(traced) and gold[traced[-1][0]]),
         "likeliest walk at even weights": float(bool(even) and gold[even[-1][0]]),

@@ -25,4 +25,10 @@ def _from_questions(path: Path, limit: int) -> Tensor:
     config = GraphConfig(mentions="rules")
     featurize = Featurizer(load_tokenizer("FacebookAI/roberta-base").backend_tokenizer, 512, config)
     rows = [featurize(e, (e.gold() + e.distractors())[:3]) for e in read(path, parse_labelled, limit=limit)]
-    return collate(rows, config, torch.device("cpu")).edges
+    batch = collate(rows, config, torch.device("cpu"))
+    # The kernels are timed at the paper's shape, of 80 entities and then 30 sentences.
+    at = torch.arange(batch.spans.shape[1])
+    at[batch.slots["sentence"]] += config.max_entities - batch.slots["sentence"].start
+    edges = torch.zeros(len(rows), config.max_nodes, config.max_nodes, dtype=torch.uint8)
+    edges[:, at[:, None], at] = batch.edges[0]
+    return edges

@@ -30,12 +30,14 @@ def features(count: int, length: int) -> list[Features]:
     """Questions of `length` tokens on generated graphs."""
     rng, question, first_sentence = np.random.default_rng(0), length // 16, GraphConfig().max_entities
     rows = []
-    for edges in generate(count).numpy():
-        linked = np.flatnonzero(edges.any(1))
+    for padded in generate(count).numpy():
+        linked = np.flatnonzero(padded.any(1))
         entities, sentences = (
             int((linked < first_sentence).sum()),
             max(1, int((linked >= first_sentence).sum())),
         )
+        real = [*range(entities), *range(first_sentence, first_sentence + sentences)]
+        edges = padded[np.ix_(real, real)]
         bounds = np.linspace(question, length, sentences + 1).astype(int).tolist()
         starts = rng.integers(question, length - 3, entities)
         answer = int(rng.integers(question, length - 1))

@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from amgn.features.batch import Batch, collate
 from amgn.readers.amgn.config import AMGNConfig
 from amgn.readers.amgn.model import AMGNReader
-from amgn_kernels import GroupUpdate, HopUpdate
+from amgn.readers.amgn.updates import Updates
+from amgn_kernels import GroupUpdate
 from amgn_kernels.bench.results import Results
 from amgn_kernels.bench.timing import DEVICE, Run, interleave, peak_megabytes
 from amgn_train.engines.base import DTYPES
@@ -58,7 +59,7 @@ def _stages(
         "encoder": [reader.encoder],
         "bi-attention and pooling": [reader.bi_attention, reader.pooling],
         "reasoning": [reader.reasoning],
-        "of which graph updates": [m for m in reader.modules() if isinstance(m, HopUpdate)],
+        "of which graph updates": [m for m in reader.modules() if isinstance(m, Updates)],
         "support head and cascade": [reader.support_head, reader.cascade],
     }
     calls: dict[nn.Module, list[Any]] = {module: [] for modules in stages.values() for module in modules}

@@ -20,6 +20,14 @@ from amgn_train.recipe import load_recipe
 TRAIN, DEV = (str(files("amgn") / f"sample/{name}.json") for name in ("train", "dev"))
 NOTES = str(files("amgn") / "sample/notes")
 CPU = torch.device("cpu")
+# Every built-in relation and kind of node, in three planes, with a group that is updated twice.
+WIDE_SCHEMA = [
+    "graph.groups.order=earlier,later,smaller,larger",
+    "graph.groups.up=in_paragraph,names_title,title_entity",
+    "graph.groups.top=other_paragraph,question_paragraph,in_question",
+    "reader.update_order=order,ee,es,ss,es,up,top",
+    "reader.flow_back=true",
+]
 
 
 def records(path=TRAIN):

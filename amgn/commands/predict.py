@@ -86,7 +86,8 @@ def _predict(pipeline: "Pipeline", checked: _Checked, journal: Journal, batch_si
     with progress("predicting", total, done=len(entries)) as bar:
         try:
             for window in windows((e for e in checked.examples if e.id not in entries), batch_size):
-                for example, found in zip(window, pipeline.predict(window, batch_size), strict=True):
+                predictions = pipeline.predict(window, batch_size, chains=False)
+                for example, found in zip(window, predictions, strict=True):
                     entries[found.id] = Entry(found.answer, found.supporting_facts, found.dropped)
                     journal.add(digest_question(example), entries[found.id])
                 journal.commit()

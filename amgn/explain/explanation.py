@@ -1,11 +1,11 @@
 """A prediction with all that a page shows of how it was reached."""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from amgn.data.example import Example
-from amgn.prediction import Prediction, Quote
+from amgn.prediction import Prediction, Quote, Step
 
 Sentences = Mapping[tuple[int, int], float | None]
 
@@ -28,7 +28,16 @@ class Explanation:
     mentions: Sequence[Quote]
     chain_note: str  # What this reader's chain and its weights mean.
     heat_maps: Callable[[], Iterable[HeatMap]] = tuple  # Deferred, since only a page needs them.
+    # Deferred by a reader whose chain costs more work. Until `with_chain`, the prediction then has none.
+    find_chain: Callable[[], tuple[Step, ...]] | None = None
+
+    def with_chain(self) -> Self:
+        """The same explanation, with the chain in its prediction."""
+        if self.find_chain is None:
+            return self
+        return replace(self, prediction=replace(self.prediction, chain=self.find_chain()), find_chain=None)
 
 
 def sentence_labels(sentences: Iterable[tuple[int, int]]) -> dict[tuple[int, int], str]:
+    """The labels S1, S2 and so on, by paragraph and sentence, as the page calls them."""
     return {sentence: f"S{n}" for n, sentence in enumerate(sentences, 1)}

@@ -14,35 +14,36 @@ Path = list[tuple[int, float | None]]
 _SHOWN_ENTITIES = 14  # A heat map of all 80 could not be read.
 
 
-def walk(start: Tensor, steps: Sequence[Tensor]) -> Path:
+def walk(start: Tensor, steps: Sequence[Tensor]) -> tuple[Path, list[int]]:
     """The nodes whose weights have the largest product, each with the weight that led to it.
 
-    `start` is (N,) bool, and [i, j] of each (N, N) step is the weight from i to j. A step that no
-    walk can take is left out.
+    Args:
+        start: (N,) bool, the nodes at which a walk may start.
+        steps: Each is (N, N), and [i, j] is the weight from i to j. One that no walk can take is left out.
+
+    Returns:
+        The path, and the indices of the steps that it took. Both are empty if no step can be taken.
     """
     score, taken = start.double(), []
-    for weights in steps:
+    for step, weights in enumerate(steps):
         reach, came_from = (score[:, None] * weights).max(0)
         if reach.any():
             score = reach
-            taken.append((weights, came_from))
+            taken.append((step, came_from))
     if not taken:
-        return []
+        return [], []
     node = int(score.argmax())
     path: Path = []
-    for weights, came_from in reversed(taken):
+    for step, came_from in reversed(taken):
         before = int(came_from[node])
-        path.append((node, float(weights[before, node])))
+        path.append((node, float(steps[step][before, node])))
         node = before
-    return [(node, None), *reversed(path)]
+    return [(node, None), *reversed(path)], [step for step, _ in taken]
 
 
 def steps_along(nodes: Nodes, path: Path) -> tuple[Step, ...]:
-    spans, entities = nodes.entities + nodes.sentences, len(nodes.entities)
-    return tuple(
-        Step(**spans[node], kind="entity" if node < entities else "sentence", weight=weight)
-        for node, weight in path
-    )
+    """The chain of a path, which must keep to nodes that have a place in the paragraphs."""
+    return tuple(Step(**nodes.places[n] or {}, kind=nodes.kinds[n], weight=weight) for n, weight in path)
 
 
 def shown_entities(merit: Sequence[float], visited: Sequence[int]) -> tuple[list[int], str]:
@@ -60,12 +61,27 @@ def node_map(
     columns: Sequence[int],
     visited: Sequence[int],
 ) -> HeatMap:
-    """Some rows and columns of (N, N) weights, with the steps between `visited` nodes marked."""
-    labels, spans = sentence_labels(nodes.sentence_keys()), nodes.entities + nodes.sentences
+    """A heat map of the weights between some of a question's nodes.
+
+    Args:
+        nodes: Names the rows and columns.
+        hop: Counted from 0. It decides the page's section.
+        caption: Says what the weights are.
+        weights: (N, N), from a row to a column.
+        rows: The nodes that are shown as rows.
+        columns: Those shown as columns.
+        visited: A walk, whose steps are marked.
+
+    Returns:
+        The map.
+    """
+    labels = sentence_labels(nodes.sentence_keys())
 
     def name(node: int) -> str:
-        label = labels[spans[node]["paragraph"], spans[node]["sentence"]]
-        return f"{label} {spans[node]['text']}" if node < len(nodes.entities) else label
+        if (place := nodes.places[node]) is None:
+            return nodes.kinds[node]
+        label = labels[place["paragraph"], place["sentence"]]
+        return label if nodes.kinds[node] == "sentence" else f"{label} {place['text']}"
 
     return HeatMap(
         f"Hop {hop + 1}",

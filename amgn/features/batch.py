@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from amgn.config import GraphConfig
 from amgn.features.features import Features
+from amgn.graph.build import blocks
+from amgn.graph.schema import Schema
 
 
 class TokenBatch(NamedTuple):
@@ -18,11 +21,12 @@ class TokenBatch(NamedTuple):
 
 
 class Batch(NamedTuple):
+    slots: dict[str, slice]  # Where each kind of node lies along N: entities, sentences, then any others.
     tokens: TokenBatch
     question_mask: Tensor  # (B, L) bool
     context_mask: Tensor  # (B, L) bool
-    spans: Tensor  # (B, N, 2) token ranges, entities then sentences; empty for an unused slot
-    edges: Tensor  # (B, N, N) uint8
+    spans: Tensor  # (B, N, 2) token ranges; empty for an unused slot
+    edges: Tensor  # (planes, B, N, N) uint8
     support: Tensor  # (B, S) 1, 0 or UNLABELLED
     answer: Tensor  # (B, 3) type, first token, last token
     # Counted on the host, so that no layer waits for the device to learn them.
@@ -41,32 +45,55 @@ def by_length(sequences: Sequence[list[int]], size: int) -> list[list[int]]:
 
 
 def collate_tokens(ids: Sequence[list[int]], types: Sequence[list[int]], device: torch.device) -> TokenBatch:
+    """Pad B sequences of token ids, and their type ids, to (B, L). Padding has the id -1."""
     padded = _pad(ids, -1).to(device)
     return TokenBatch(padded, _pad(types, 0).to(device), padded >= 0)
 
 
+def _collate_graphs(rows: Sequence[Features], schema: Schema) -> tuple[dict[str, slice], Tensor, Tensor]:
+    """A batch's `slots`, `spans` and `edges`."""
+    counts = np.array([row.node_counts for row in rows])
+    slots = dict(zip(schema.kinds, blocks(counts.max(0).clip(min=1).tolist()), strict=True))
+    planes, total = len(schema.planes), max(slot.stop for slot in slots.values())
+    spans = np.zeros((len(rows), total, 2), dtype=np.int64)
+    edges = np.zeros((planes, len(rows), total, total), dtype=np.uint8)
+    for b, (row, own) in enumerate(zip(rows, counts, strict=True)):
+        at = np.array(node_slots(row, slots))
+        spans[b, at] = row.node_spans
+        plane, i, j = np.unravel_index(np.array(row.edge_cells, dtype=int), (planes, own.sum(), own.sum()))
+        edges[plane, b, at[i], at[j]] = row.edge_bits
+    return slots, torch.from_numpy(spans), torch.from_numpy(edges)
+
+
+def node_slots(row: Features, slots: dict[str, slice]) -> list[int]:
+    """Where each of a question's nodes lies along the N of a batch that has these `slots`."""
+    pairs = zip(slots.values(), row.node_counts, strict=True)
+    return [slot.start + node for slot, count in pairs for node in range(count)]
+
+
 def collate(rows: Sequence[Features], graph: GraphConfig, device: torch.device) -> Batch:
-    size, nodes = len(rows), graph.max_nodes
-    spans = torch.zeros(size, nodes, 2, dtype=torch.long)
-    edges = torch.zeros(size, nodes * nodes, dtype=torch.uint8)
-    support = torch.zeros(size, graph.max_sentences, dtype=torch.long)
-    for b, row in enumerate(rows):
-        entities = torch.tensor([row.entity_start, row.entity_end]).T
-        sentences = torch.tensor([row.sentence_start, row.sentence_end]).T
-        spans[b, : len(entities)] = entities
-        spans[b, graph.max_entities : graph.max_entities + len(sentences)] = sentences
-        edges[b, row.edge_cells] = torch.tensor(row.edge_bits, dtype=torch.uint8)
-        support[b, : len(row.support)] = torch.tensor(row.support)
+    """Pad questions to the longest of them, and each kind of node to the most that any of them has.
+
+    Args:
+        rows: What a `Featurizer` made with the same `graph`.
+        graph: Names the schema.
+        device: Where the tensors go.
+
+    Returns:
+        The batch. Every kind of node has at least one slot.
+    """
+    slots, spans, edges = _collate_graphs(rows, Schema(graph))
+    support = _pad([row.support or [0] * len(row.sentence_start) for row in rows], 0)
     context = _pad([row.token_paragraph for row in rows], -1) >= 0
     question = span_mask(torch.tensor([row.question for row in rows]), context.shape[1])
     answer = torch.tensor([row.answer for row in rows])
-    tensors = (question, context, spans, edges.view(size, nodes, nodes), support, answer)
+    tensors = (question, context, spans, edges, support, answer)
     tokens = collate_tokens([row.input_ids for row in rows], [row.type_ids for row in rows], device)
     counts = max(row.question[1] for row in rows), max(row.support.count(1) for row in rows)
-    return Batch._make([tokens, *(tensor.to(device) for tensor in tensors), *counts])
+    return Batch._make([slots, tokens, *(tensor.to(device) for tensor in tensors), *counts])
 
 
 def span_mask(spans: Tensor, length: int) -> Tensor:
-    """(..., 2) half-open ranges -> (..., length) bool."""
+    """Mark the positions in each half-open range: (..., 2) -> (..., length) bool."""
     position = torch.arange(length, device=spans.device)
     return (spans[..., :1] <= position) & (position < spans[..., 1:])

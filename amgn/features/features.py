@@ -32,8 +32,24 @@ class Features:
     sentence_start: list[int]
     sentence_end: list[int]
     sentence_index: list[int]  # Within its paragraph, as in the file.
-    edge_cells: list[int]  # Flat positions of the non-zero cells of the (N, N) bitmask.
+    # Flat positions of the non-zero cells of the (planes, N, N) bitmask over this question's own N nodes.
+    edge_cells: list[int]
     edge_bits: list[int]
     dropped: list[int]
     support: list[int] = field(default_factory=list)  # 1, 0 or UNLABELLED for each sentence.
     answer: list[int] = field(default_factory=lambda: [0, NO_SPAN, NO_SPAN])  # Type, first and last token.
+    # The nodes of the schema's other kinds: how many each kind has, and then all their spans.
+    other_counts: list[int] = field(default_factory=list)
+    other_start: list[int] = field(default_factory=list)
+    other_end: list[int] = field(default_factory=list)
+
+    @property
+    def node_counts(self) -> list[int]:
+        """How many nodes there are of each kind, in the schema's order."""
+        return [len(self.entity_start), len(self.sentence_start), *self.other_counts]
+
+    @property
+    def node_spans(self) -> list[tuple[int, int]]:
+        """Every node's tokens: the entities, the sentences, then the other kinds."""
+        starts = self.entity_start + self.sentence_start + self.other_start
+        return list(zip(starts, self.entity_end + self.sentence_end + self.other_end, strict=True))

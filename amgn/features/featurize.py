@@ -2,18 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import starmap
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from amgn.config import GraphConfig
 from amgn.data.example import Example
+from amgn.errors import UserError
 from amgn.features.alignment import TokenAlignment
 from amgn.features.features import NO_SPAN, UNLABELLED, Features
 from amgn.features.labels import answer_paragraphs, locate_answer
 from amgn.features.relevance import Relevance
 from amgn.features.tokens import PairEncoder, Tokens, no_words
-from amgn.graph.build import Entity, build_edges
+from amgn.graph.build import build_edges
+from amgn.graph.nodes import QUESTION, Node, QuestionNodes
+from amgn.graph.schema import BASE_KINDS, Schema
 from amgn.text.hub_tagger import HubTagger
 from amgn.text.mentions import MentionFinder
 from amgn.text.sentences import tame
@@ -63,6 +67,26 @@ def _to_tag(example: Example, sentences: Sequence[_Sentence]) -> list[str]:
     return [tame(example.question), *(tame(s.alignment.text[slice(*s.chars)]) for s in sentences)]
 
 
+def _add_other_kinds(
+    nodes: QuestionNodes, schema: Schema, sentences: Sequence[_Sentence], question: range
+) -> list[list[range]]:
+    """Find the nodes of each kind beyond entities and sentences. Returns their tokens, kind by kind."""
+
+    def tokens(kind: str, node: Node) -> range:
+        if isinstance(node, Node) and node.paragraph == QUESTION:
+            return question
+        if not isinstance(node, Node) or not 0 <= node.sentence < len(sentences):
+            raise UserError(f"the node kind {kind!r} must give Nodes of this question, got {node!r:.80}")
+        return sentences[node.sentence].alignment.tokens(node.start, node.end)
+
+    spans = []
+    for kind, find in list(schema.kinds.items())[len(BASE_KINDS) :]:
+        seen = [(node, positions) for node in find(nodes) if (positions := tokens(kind, node))]
+        nodes.by_kind[kind] = [node for node, _ in seen]
+        spans.append([positions for _, positions in seen])
+    return spans
+
+
 class Featurizer:
     """`hub` is the model that `graph.mentions` names, if it is loaded. Without `entities`, none is sought."""
 
@@ -77,7 +101,7 @@ class Featurizer:
     ) -> None:
         self._encode = PairEncoder(tokenizer, max_length)
         self._find_mentions = MentionFinder(graph.mentions, hub) if entities else None
-        self._graph = graph
+        self._graph, self._schema = graph, Schema(graph)
 
     def _fit(
         self, example: Example, chosen: Sequence[int]
@@ -108,20 +132,23 @@ class Featurizer:
         titles = (example.paragraphs[i].display_title for i in chosen)
         tamed = _to_tag(example, sentences)
         asked, *found = self._find_mentions(tamed, titles) if self._find_mentions else [[] for _ in tamed]
+        whole = [Node(texts[n], s.alignment.index, n, *s.chars) for n, s in enumerate(sentences)]
         mentions = [
-            (Entity(text[start:end], node), positions)
-            for node, (sentence, text, spans) in enumerate(zip(sentences, texts, found, strict=True))
-            for start, end in spans
-            if (positions := sentence.alignment.tokens(sentence.chars[0] + start, sentence.chars[0] + end))
+            (entity, positions)
+            for sentence, node, spans in zip(sentences, whole, found, strict=True)
+            for entity in starmap(node.part, spans)
+            if (positions := sentence.alignment.tokens(entity.start, entity.end))
         ]
         homes = [sentences[entity.sentence] for entity, _ in mentions]
         entities = [mentions[i] for i in _keep(example, chosen, homes, self._graph.max_entities)]
-        edges = build_edges(
-            [entity for entity, _ in entities],
-            [s.alignment.index for s in sentences],
+        nodes = QuestionNodes(
+            example.question,
             [example.question[start:end] for start, end in asked],
-            self._graph,
-        ).ravel()
+            {i: example.paragraphs[i].display_title for i in chosen},
+            {"entity": [entity for entity, _ in entities], "sentence": whole},
+        )
+        others = _add_other_kinds(nodes, self._schema, sentences, tokens.question)
+        edges = build_edges(nodes, self._schema).ravel()
 
         token_paragraph = [-1] * len(tokens.ids)
         for alignment in alignments:
@@ -150,13 +177,16 @@ class Featurizer:
                 0,
                 0,
             ],
+            other_counts=list(map(len, others)),
+            other_start=[positions.start for kind in others for positions in kind],
+            other_end=[positions.stop for kind in others for positions in kind],
         )
         if example.labels:
-            facts, nodes = set(example.labels.facts), [s.alignment.cite(s.index) for s in sentences]
-            features.support = [int(node in facts) if facts else UNLABELLED for node in nodes]
+            facts, cited = set(example.labels.facts), [s.alignment.cite(s.index) for s in sentences]
+            features.support = [int(fact in facts) if facts else UNLABELLED for fact in cited]
             gold = answer_paragraphs(example)
             features.answer = locate_answer(
                 example.labels, [alignment for alignment in alignments if alignment.index in gold]
             )
-            features.dropped[-2:] = int(features.answer[:2] == [0, NO_SPAN]), len(facts - set(nodes))
+            features.dropped[-2:] = int(features.answer[:2] == [0, NO_SPAN]), len(facts - set(cited))
         return features

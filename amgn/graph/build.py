@@ -1,61 +1,48 @@
-"""The relation bitmask over entity and sentence nodes."""
+"""The relation bitmask over a question's nodes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
+from itertools import accumulate, pairwise, starmap
 
 import numpy as np
 
-from amgn.config import GraphConfig
-from amgn.graph.relations import Relation
-from amgn.text.names import same_name
+from amgn.errors import UserError
+from amgn.graph.nodes import QuestionNodes
+from amgn.graph.schema import Schema
 
 
-@dataclass(frozen=True)
-class Entity:
-    text: str
-    sentence: int  # The sentence node that holds it.
+def blocks(counts: Iterable[int]) -> list[slice]:
+    """Where each kind of node lies when so many of each stand end to end."""
+    return list(starmap(slice, pairwise(accumulate(counts, initial=0))))
 
 
-def build_edges(
-    entities: Sequence[Entity],
-    sentence_paragraphs: Sequence[int],
-    question_mentions: Sequence[str],
-    config: GraphConfig,
-) -> np.ndarray:
-    """(N, N) uint8, symmetric and without self loops. Sentences start at node `max_entities`.
+def build_edges(nodes: QuestionNodes, schema: Schema) -> np.ndarray:
+    """Run each relation of `schema` on one question's nodes.
 
-    `sentence_paragraphs` gives each sentence node's paragraph, in reading order.
+    Args:
+        nodes: Has the nodes of every kind in the schema. They are numbered kind by kind, in its order.
+        schema: Gives each relation its plane and bit.
+
+    Returns:
+        (planes, N, N) uint8, without self loops. A bit of [p, i, j] means that node i receives from node j.
     """
-    names = [entity.text for entity in entities]
-    home = np.array([entity.sentence for entity in entities], dtype=int)
-    paragraph = np.array(sentence_paragraphs, dtype=int)
-    sentence = np.arange(len(paragraph))
-
-    same = same_name(names, names)
-    belongs = home[:, None] == sentence
-    mentioned = same @ belongs
-    nearby = paragraph[:, None] == paragraph
-    if not config.plus:
-        nearby &= abs(sentence[:, None] - sentence) == 1
-
-    e = slice(0, len(entities))
-    s = slice(config.max_entities, config.max_entities + len(paragraph))
-    blocks = [
-        (Relation.SAME_SENTENCE, e, e, home[:, None] == home),
-        (Relation.SAME_MENTION, e, e, same),
-        (Relation.BELONGS_TO, e, s, belongs),
-        (Relation.MENTIONED_IN, e, s, mentioned & ~belongs),
-        (Relation.NEARBY, s, s, nearby),
-        (Relation.SHARED_MENTION, s, s, belongs.T @ mentioned),
-    ]
-    if config.plus:
-        asked = same_name(names, question_mentions).any(axis=1, keepdims=True)
-        together = paragraph[home][:, None] == paragraph[home]
-        blocks.append((Relation.QUESTION_ENTITY, e, e, asked & together))
-
-    edges = np.zeros((config.max_nodes, config.max_nodes), dtype=np.uint8)
-    for relation, rows, columns, linked in blocks:
-        edges[rows, columns] |= linked.astype(np.uint8) << int(relation)
-    edges = edges | edges.T
-    np.fill_diagonal(edges, 0)
+    counts = [len(nodes[kind]) for kind in schema.kinds]
+    at, total = dict(zip(schema.kinds, blocks(counts), strict=True)), sum(counts)
+    edges = np.zeros((len(schema.planes), total, total), dtype=np.uint8)
+    for plane, names in zip(edges, schema.planes, strict=True):
+        for bit, name in enumerate(names):
+            relation = schema.relations[name]
+            block = plane[at[relation.receiver], at[relation.sender]]
+            if not block.size:
+                continue
+            linked = np.asarray(relation.links(nodes))
+            if linked.shape != block.shape or linked.dtype != bool:
+                raise UserError(
+                    f"the relation {name!r} must return {block.shape} booleans, one for each "
+                    f"{relation.receiver} and {relation.sender}, got {linked.shape} {linked.dtype}"
+                )
+            bits = linked.astype(np.uint8) << bit
+            block |= bits
+            if not relation.directed:
+                plane[at[relation.sender], at[relation.receiver]] |= bits.T
+        np.fill_diagonal(plane, 0)
     return edges

@@ -1,24 +1,34 @@
-"""The paper's relations, as bit numbers of the edge mask."""
+"""What a relation is: a function from a question's nodes to its links."""
 
-from enum import IntEnum
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from amgn.config import Group
+from numpy.typing import ArrayLike
 
+from amgn.graph.nodes import QuestionNodes
 
-class Relation(IntEnum):
-    SAME_SENTENCE = 0  # (i) two entities of one sentence
-    SAME_MENTION = 1  # (ii) two mentions of one name
-    BELONGS_TO = 2  # (iii) an entity and its sentence
-    MENTIONED_IN = 3  # (iv) an entity and another sentence that mentions it
-    NEARBY = 4  # (v) adjacent sentences; in AMGN+, any two of a paragraph
-    SHARED_MENTION = 5  # (vi) two sentences that mention one name
-    QUESTION_ENTITY = 6  # AMGN+: an entity of the question and the others of its paragraph
+Links = Callable[[QuestionNodes], ArrayLike]
 
 
-def group_relations(group: Group, *, plus: bool) -> tuple[int, ...]:
-    relations = {
-        "ee": [Relation.SAME_SENTENCE, Relation.SAME_MENTION] + [Relation.QUESTION_ENTITY] * plus,
-        "es": [Relation.BELONGS_TO, Relation.MENTIONED_IN],
-        "ss": [Relation.NEARBY, Relation.SHARED_MENTION],
-    }[group]
-    return tuple(map(int, relations))
+@dataclass(frozen=True)
+class Relation:
+    """Made by the decorator `relation`."""
+
+    links: Links
+    receiver: str
+    sender: str
+    directed: bool
+
+
+def relation(receiver: str, sender: str, *, directed: bool = False) -> Callable[[Links], Relation]:
+    """Make a relation of a function that takes `QuestionNodes` and returns (receivers, senders) booleans.
+
+    Args:
+        receiver: The kind of node of the rows.
+        sender: The kind of node of the columns. A true cell [i, j] means that i receives from j.
+        directed: If false, every link also runs the other way. No node is ever linked to itself.
+
+    Returns:
+        The decorator.
+    """
+    return lambda links: Relation(links, receiver, sender, directed)

@@ -38,7 +38,7 @@ def unbatch(logits: Sequence[Tensor]) -> list[ReaderOutput]:
 
 
 def _real_sentences(batch: Batch) -> Tensor:
-    spans = batch.spans[:, -batch.support.shape[1] :]
+    spans = batch.spans[:, batch.slots["sentence"]]
     return spans[..., 1] > spans[..., 0]
 
 

@@ -48,7 +48,12 @@ class Reader(nn.Module, ABC):
         self, config: Any, graph: GraphConfig, architecture: PreTrainedConfig, *, pretrained: bool
     ) -> None:
         super().__init__()
-        self.config, self.graph = config, graph
+        self.config, self.graph = config, self.graph_settings(graph)
+
+    @classmethod
+    def graph_settings(cls, graph: GraphConfig) -> GraphConfig:
+        """What this kind of reader uses of a model's `graph`. By default it builds no edges."""
+        return graph.with_only()
 
     @classmethod
     def check_training_files(cls, config: Any) -> str:

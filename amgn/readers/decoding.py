@@ -44,6 +44,11 @@ def decode(
     return assemble(nodes.example, answer, evidence, paragraphs, nodes.features.dropped)
 
 
+def sentence_probabilities(nodes: Nodes, support: Tensor) -> dict[tuple[int, int], float]:
+    """Each sentence's probability of being a fact, by paragraph and index, from (S,) logits with padding."""
+    return dict(zip(nodes.sentence_keys(), support.sigmoid().tolist(), strict=False))
+
+
 def answer_sentences(example: Example, source: Quote) -> list[tuple[int, int]]:
     """The paragraph and index of each sentence that a span was taken from."""
     indices = TextSpans(example, source.paragraph).sentences_under(

@@ -14,12 +14,15 @@ from amgn.config import GraphConfig, JointConfig
 from amgn.data.example import Example
 from amgn.data.selection import Selection
 from amgn.explain.explanation import Explanation
-from amgn.features.batch import Batch, by_length, collate
+from amgn.features.batch import Batch, by_length, collate, span_mask
 from amgn.features.features import Features
 from amgn.features.featurize import Featurizer
+from amgn.graph.schema import Schema
 from amgn.nn import encoder
 from amgn.nn.attention import BiAttention
-from amgn.nn.output import ReaderOutput
+from amgn.nn.cascade import Cascade
+from amgn.nn.heads import EncoderHeads
+from amgn.nn.output import ReaderOutput, reader_output
 from amgn.nn.trainable import Trainable
 from amgn.readers.base import Answerer, DatasetSpec, Reader
 
@@ -32,9 +35,62 @@ class JointReader(Reader, Trainable):
         self, config: JointConfig, graph: GraphConfig, architecture: PreTrainedConfig, *, pretrained: bool
     ) -> None:
         super().__init__(config, graph, architecture, pretrained=pretrained)
+        self.schema, self._hidden = Schema(self.graph), architecture.hidden_size
         self.encoder, span_head = encoder.build_reader(config, architecture, pretrained)
         self._span_heads = [span_head] if span_head and config.encoder_heads else []
         self.bi_attention = BiAttention(architecture.hidden_size, config.node_dim, config.dropout)
+
+    @classmethod
+    def graph_settings(cls, graph: GraphConfig) -> GraphConfig:
+        return graph
+
+    def add_heads(self, evidence: int = 1, *, support: bool = True) -> None:
+        """Add the cascade, and the heads on the encoder if the settings ask for them.
+
+        Args:
+            evidence: How many features of its sentence the cascade reads beside each token.
+            support: Whether the reader scores each sentence alone.
+        """
+        config = self.config
+        self.cascade = Cascade(config.node_dim, config.dropout, evidence)
+        self.encoder_heads = (
+            EncoderHeads(self._hidden, *self._span_heads, support=support) if config.encoder_heads else None
+        )
+
+    def answer_logits(
+        self, batch: Batch, states: Tensor, context: Tensor, evidence: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Run the answer's heads, which `add_heads` made.
+
+        Args:
+            batch: The questions.
+            states: The encoder's, (B, L, H).
+            context: The reader's own states of the tokens, (B, L, D).
+            evidence: What is known of each token's sentence, (B, L, E).
+
+        Returns:
+            The logits of the start (B, L), the end (B, L) and the type (B, 3), padding included.
+        """
+        answer = self.cascade(context, evidence, batch.tokens.mask)
+        return self.encoder_heads.add_to_answer(answer, states) if self.encoder_heads else answer
+
+    def cite_and_answer(self, batch: Batch, states: Tensor, context: Tensor, support: Tensor) -> ReaderOutput:
+        """Run all the heads of a reader that scores each sentence alone.
+
+        Args:
+            batch: The questions.
+            states: The encoder's, (B, L, H).
+            context: The reader's own states of the tokens, (B, L, D).
+            support: The reader's own logits of the sentences, (B, S). The cascade reads them.
+
+        Returns:
+            All the logits.
+        """
+        sentences = span_mask(batch.spans[:, batch.slots["sentence"]], states.shape[1]).to(context.dtype)
+        if self.encoder_heads:
+            support = self.encoder_heads.add_to_support(support, states, sentences)
+        answer = self.answer_logits(batch, states, context, sentences.mT @ support[..., None])
+        return reader_output(batch, answer, support)
 
     def pretrained(self) -> list[nn.Module]:
         return [self.encoder, *self._span_heads]
@@ -74,7 +130,7 @@ class JointReader(Reader, Trainable):
             self.row_type,
             lambda example, _, chosen: [self.row(featurize, example, chosen)],
             self.collate,
-            self.graph.model_dump(),
+            [self.graph.model_dump(), self.schema.cache_key()],
             texts_to_tag=featurize.texts_to_tag,
         )
 

@@ -1,6 +1,7 @@
 """The saved model: JSON settings, safetensors weights and tokenizers. Nothing is pickled.
 
-config.json                  format version and `ModelConfig`; written last, so it marks a whole model
+config.json                  format version, `ModelConfig` and the graph's schema; written last, so it
+                             marks a whole model
 model.safetensors            "selector.*" and "reader.*"
 selector/, reader/           each encoder's Hugging Face configuration and tokenizer
 
@@ -20,6 +21,7 @@ from transformers import PreTrainedConfig
 
 from amgn.config import describe
 from amgn.errors import UserError
+from amgn.graph.schema import Schema
 from amgn.nn.lora import saved_state
 from amgn.saving.locate import MODEL_FILES
 from amgn.saving.model_config import ModelConfig
@@ -28,12 +30,13 @@ from amgn.utils.atomic import atomic_path, write_text
 from amgn.utils.checksums import checksum_bytes, checksum_file
 from amgn.utils.json_text import load_object
 
-FORMAT_VERSION = 3
-_READABLE = (1, 2, 3)  # Each only adds settings, whose defaults are what the earlier ones meant.
+FORMAT_VERSION = 4
+_READABLE = (1, 2, 3, 4)  # Each only adds settings, whose defaults are what the earlier ones meant.
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 
 _CHECKSUM = "checksum"
+_SCHEMA = "schema"
 _TOKENIZERS = ("selector/tokenizer.json", "reader/tokenizer.json")
 
 
@@ -72,7 +75,8 @@ def save_model(folder: Path, config: ModelConfig, weights: Mapping[str, Tensor])
     """Complete a folder that already holds selector/ and reader/."""
     save_tensors(folder / WEIGHTS, weights, {name: checksum_file(folder / name) for name in _TOKENIZERS})
     settings = config.model_dump(mode="json", include=set(ModelConfig.model_fields))
-    write_text(folder / CONFIG, json.dumps({"format_version": FORMAT_VERSION, **settings}, indent=2) + "\n")
+    saved = {"format_version": FORMAT_VERSION, **settings, _SCHEMA: config.graph_schema().describe()}
+    write_text(folder / CONFIG, json.dumps(saved, indent=2) + "\n")
 
 
 def load_config(folder: Path) -> ModelConfig:
@@ -103,10 +107,24 @@ def _load_settings(folder: Path) -> ModelConfig:
         )
     if absent := [name for name in ModelConfig.model_fields if name not in settings]:
         raise UserError(f"{path} is damaged: it has no settings for {', '.join(absent)}")
+    trained = settings.pop(_SCHEMA, None)
     try:
-        return ModelConfig.model_validate(settings)
+        config = ModelConfig.model_validate(settings)
     except ValidationError as error:
         raise UserError(f"{path}: {describe(error)}") from None
+    _check_relations(path, trained, config.graph_schema())
+    return config
+
+
+def _check_relations(path: Path, trained: object, schema: Schema) -> None:
+    """The weights would still fit a plug-in that now links other nodes, and the answers would be wrong."""
+    saved = trained.get("relations") if isinstance(trained, dict) else None
+    for name, links in schema.describe()["relations"].items():
+        if isinstance(saved, dict) and saved.get(name, links) != links:
+            raise UserError(
+                f"{path}: the relation {name!r} was {saved[name]!r:.80} in training, and the installed one "
+                f"is {links!r}. Install the version of its package that the model was trained with."
+            )
 
 
 def load_architecture(folder: Path) -> PreTrainedConfig:

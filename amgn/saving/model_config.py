@@ -2,15 +2,20 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, SerializeAsAny
+from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, ValidationInfo
 
 from amgn.config import GraphConfig, ReaderConfig, SelectorConfig, Settings
-from amgn.readers import DEFAULT_READER, READERS, reader_type
+from amgn.graph.schema import Schema
+from amgn.readers import DEFAULT_READER, READER_TYPES, reader_type
 
 
 def reader_config_type(kind: object) -> type[ReaderConfig]:
-    if not isinstance(kind, str) or kind not in READERS:
-        raise ValueError(f"kind must be one of {', '.join(READERS)}, got {kind!r:.80}")
+    """The class of the settings of the reader that `reader.kind` names."""
+    if not isinstance(kind, str) or kind not in READER_TYPES:
+        raise ValueError(
+            f"kind must be one of {', '.join(READER_TYPES.names())}, got {kind!r:.80}. If another package "
+            "adds that reader, install it"
+        )
     return reader_type(kind).config_type
 
 
@@ -20,9 +25,21 @@ def _of_its_kind(settings: Any) -> Any:
     return reader_config_type(settings.get("kind", DEFAULT_READER)).model_validate(settings)
 
 
+def _for_its_graph(reader: ReaderConfig, info: ValidationInfo) -> ReaderConfig:
+    if "graph" not in info.data:  # It has been refused already.
+        return reader
+    graph = reader_type(reader.kind).graph_settings(info.data["graph"])
+    Schema(graph)  # Refuses a missing relation or node kind before any work is done.
+    return reader.for_graph(graph)
+
+
 class ModelConfig(Settings):
     selector: SelectorConfig = SelectorConfig()
     graph: GraphConfig = GraphConfig()
-    reader: Annotated[SerializeAsAny[ReaderConfig], BeforeValidator(_of_its_kind)] = Field(
-        default_factory=lambda: _of_its_kind({})
-    )
+    reader: Annotated[
+        SerializeAsAny[ReaderConfig], BeforeValidator(_of_its_kind), AfterValidator(_for_its_graph)
+    ] = Field(default_factory=lambda: _of_its_kind({}), validate_default=True)
+
+    def graph_schema(self) -> Schema:
+        """The schema of the graph that this model's reader uses."""
+        return Schema(reader_type(self.reader.kind).graph_settings(self.graph))

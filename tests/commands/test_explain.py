@@ -10,6 +10,7 @@ from hypothesis import given
 from amgn import Collection, Pipeline
 from amgn.data.records import parse_unlabelled
 from amgn.explain.page import render
+from amgn_kernels import layers
 from tests import samples
 from tests.pages import Page
 
@@ -115,3 +116,15 @@ def test_the_page_leaves_out_the_sentences_that_were_cut(pipeline):
     assert sorted(held) == sorted(sentences[s] for _, s in shown.sentences) and sentences[-1] in held
     assert "Room80x" not in render(shown) and page.texts("span", "unread") == ["[…]"]
     assert page.texts("h1") == ["WHICH RIVER?"]
+
+
+@pytest.mark.parametrize("kind", ["amgn", "dfgn"])
+def test_predicting_and_scoring_compute_no_attention_weights(
+    train, amgn_command, tmp_path, monkeypatch, kind
+):
+    calls, real = [], layers.attention_weights
+    monkeypatch.setattr(layers, "attention_weights", lambda *a, **k: calls.append(1) or real(*a, **k))
+    train("--out", tmp_path / "model", "--dev", samples.DEV, "--set", f"reader.kind={kind}")
+    amgn_command("predict", samples.DEV, "--out", tmp_path / "p.json", "--model", tmp_path / "model")
+    assert not calls
+    assert Pipeline.from_pretrained(tmp_path / "model").ask("Where is Paris?", samples.NOTES).chain and calls

@@ -6,19 +6,23 @@ from hypothesis import strategies as st
 
 from amgn.config import GraphConfig
 from amgn.errors import UserError
-from amgn.graph.build import Entity, build_edges
+from amgn.graph import Node, QuestionNodes, Schema
+from amgn.graph.build import build_edges
 from amgn.text.mentions import MentionFinder
 from amgn.text.names import same_name
 
-# Sentences 0-2 are one paragraph, and 3 is another. Sentence s is node 10 + s.
-ENTITIES = [
-    Entity("Marie Curie", 0),
-    Entity("Warsaw", 0),
-    Entity("Curie", 2),
-    Entity("the Sorbonne", 2),
-    Entity("SORBONNE", 3),
-]
+# Sentences 0-2 are one paragraph, and 3 is another. Sentence s is node 5 + s.
+ENTITIES = [("Marie Curie", 0), ("Warsaw", 0), ("Curie", 2), ("the Sorbonne", 2), ("SORBONNE", 3)]
 PARAGRAPHS = [0, 0, 0, 1]
+
+
+def edges_of(entities, asked, plus):
+    by_kind = {
+        "entity": [Node(text, PARAGRAPHS[s], s, 0, 0) for text, s in entities],
+        "sentence": [Node("", p, s, 0, 0) for s, p in enumerate(PARAGRAPHS)],
+    }
+    (edges,) = build_edges(QuestionNodes("", [asked], {}, by_kind), Schema(GraphConfig(plus=plus)))
+    return edges
 
 
 def links(edges):
@@ -26,33 +30,25 @@ def links(edges):
 
 
 @pytest.mark.parametrize("plus", [False, True])
-def test_every_relation_on_a_worked_case(plus):
-    edges = build_edges(
-        ENTITIES, PARAGRAPHS, ["warsaw"], GraphConfig(max_entities=10, max_sentences=5, plus=plus)
-    )
-    assert links(edges) == [
+def test_every_relation_of_the_paper_on_a_worked_case(plus):
+    assert links(edges_of(ENTITIES, "warsaw", plus)) == [
         {(0, 1), (2, 3)},
         {(0, 2), (3, 4)},
-        {(0, 10), (1, 10), (2, 12), (3, 12), (4, 13)},
-        {(0, 12), (2, 10), (3, 13), (4, 12)},
-        {(10, 11), (11, 12)} | ({(10, 12)} if plus else set()),
-        {(10, 12), (12, 13)},
+        {(0, 5), (1, 5), (2, 7), (3, 7), (4, 8)},
+        {(0, 7), (2, 5), (3, 8), (4, 7)},
+        {(5, 6), (6, 7)} | ({(5, 7)} if plus else set()),
+        {(5, 7), (7, 8)},
         {(0, 1), (1, 2), (1, 3)} if plus else set(),
         set(),
     ]
 
 
-@given(
-    st.lists(
-        st.builds(Entity, st.sampled_from(["A b", "b", "C", "the c", "?"]), st.integers(0, 3)), max_size=10
-    )
-)
+@given(st.lists(st.tuples(st.sampled_from(["A b", "b", "C", "the c", "?"]), st.integers(0, 3)), max_size=10))
 def test_edges_are_symmetric_loop_free_and_keep_to_their_groups(entities):
-    edges = build_edges(entities, PARAGRAPHS, ["C"], GraphConfig(max_entities=10, max_sentences=5, plus=True))
-    assert (edges == edges.T).all() and not edges.diagonal().any()
-    assert not edges[len(entities) : 10].any() and not edges[14].any()
-    assert not (edges[:10, :10] & 0b0111100).any() and not (edges[:10, 10:] & 0b1110011).any()
-    assert not (edges[10:, 10:] & 0b1001111).any()
+    edges, first = edges_of(entities, "C", plus=True), len(entities)
+    assert len(edges) == first + 4 and (edges == edges.T).all() and not edges.diagonal().any()
+    assert not (edges[:first, :first] & 0b0111100).any() and not (edges[:first, first:] & 0b1110011).any()
+    assert not (edges[first:, first:] & 0b1001111).any()
 
 
 @pytest.mark.parametrize(

@@ -43,21 +43,22 @@ def test_reasoning_follows_equations_5_to_15(simultaneous):
     reasoning = samples.reader(recipe).reasoning
     batch = collate(samples.features("graph.plus=false")[:1], recipe.graph, samples.CPU)
     real = batch.spans[..., 1] > batch.spans[..., 0]
-    start, question = torch.randn(1, 110, 32) * real[..., None], torch.randn(1, 32)
+    count, (edges,) = real.shape[1], batch.edges
+    start, question = torch.randn(1, count, 32) * real[..., None], torch.randn(1, 32)
 
     nodes, q = start, question
     for hop in reasoning.hops:
-        nodes = gated = nodes * F.elu(torch.cat([nodes[0], q.expand(110, 32)], 1) @ hop.gate.weight.T)
+        nodes = gated = nodes * F.elu(torch.cat([nodes[0], q.expand(count, 32)], 1) @ hop.gate.weight.T)
         for group, relations in (("ee", (0, 1)), ("es", (2, 3)), ("ss", (4, 5))):
             source, weights = gated if simultaneous else nodes, hop.updates[group].parameters()
             nodes = (
                 nodes
                 - source
-                + group_update(source, batch.edges, *weights, relations=relations, backend="reference")
+                + group_update(source, edges, *weights, relations=relations, backend="reference")
             )
-        sentences = nodes[0, 80:][real[0, 80:]]
+        sentences = nodes[0, batch.slots["sentence"]]
         q = reasoning.gru((q @ sentences.T).softmax(1) @ sentences, q)
-    torch.testing.assert_close(reasoning(start, real, question, batch.edges), nodes)
+    torch.testing.assert_close(reasoning(start, real, question, batch.edges, batch.slots), nodes)
 
 
 def test_each_hop_is_one_call_of_the_fused_op(monkeypatch):

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import combinations
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 from torch.nn import functional as F
 
 from amgn.data.records import parse_labelled
+from amgn.features.featurize import Featurizer
 from amgn.features.nodes import Nodes
 from amgn.readers.dfgn.data import breadth_first, strongest_path
 from amgn.readers.dfgn.fusion import FusionBlock, Layout, pool_entities
@@ -24,7 +26,7 @@ def prepared(question, *settings):
         parse_labelled("id", record),
         samples.reader(load_recipe("tiny", ["reader.kind=dfgn", *settings])),
     )
-    row = reader.row(samples.featurizer(), example, [0, 1])
+    row = reader.row(Featurizer(samples.tokenizer().backend_tokenizer, 256, reader.graph), example, [0, 1])
     return reader.eval(), Nodes(example, row), reader.collate([row], samples.CPU)
 
 
@@ -40,7 +42,7 @@ def test_the_entity_graph_and_the_masks_labels():
     ]
     edges = batch.edges[0]
     by_sentence, by_name, by_title = {(0, 1), (2, 3)}, {(1, 5)}, {(0, 2), (0, 3), (4, 5)}
-    assert {pair for pair in combinations(range(80), 2) if edges[pair]} == by_sentence | by_name | by_title
+    assert {pair for pair in combinations(range(6), 2) if edges[pair]} == by_sentence | by_name | by_title
     assert torch.equal(edges, edges.T) and edges.max() == 1 and not edges.diagonal().any()
     masks = breadth_first(batch.asked, batch.edges, 3)[0]
     assert [mask.nonzero()[:, 0].tolist() for mask in masks] == [[2], [0, 3], [0, 1, 2, 3]]
@@ -97,16 +99,17 @@ def test_a_block_follows_the_papers_equations():
 
     flows = []
     found = block(context, question, layout, flows)
-    torch.testing.assert_close((*found[:2], found[2][0].sigmoid(), flows[0][0]), (tokens, asked, mask, flow))
+    torch.testing.assert_close(
+        (*found[:2], found[2][0].sigmoid(), flows[0]()[0]), (tokens, asked, mask, flow)
+    )
 
 
 def test_the_output_does_not_depend_on_the_empty_entity_slots():
-    wide, _, batch = prepared("Which river did Pei see?")
-    narrow = samples.reader(load_recipe("tiny", ["reader.kind=dfgn", "graph.max_entities=6"])).eval()
-    row = narrow.row(
-        samples.featurizer("graph.max_entities=6"), prepared("Which river did Pei see?")[1].example, [0, 1]
-    )
-    torch.testing.assert_close(narrow(narrow.collate([row], samples.CPU))[0], wide(batch)[0])
+    reader, nodes, batch = prepared("Which river did Pei see?")
+    bare = replace(nodes.features, entity_start=[], entity_end=[], edge_cells=[], edge_bits=[], asked=[])
+    alone, padded = (reader.collate([bare, *others], samples.CPU) for others in ([], [nodes.features]))
+    assert (alone.edges.shape[1], padded.edges.shape[1]) == (1, batch.edges.shape[1])
+    torch.testing.assert_close([x[0] for x in reader(padded)[0]], [x[0] for x in reader(alone)[0]])
 
 
 def test_each_hop_runs_on_the_fused_op(monkeypatch):

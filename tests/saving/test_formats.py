@@ -36,7 +36,8 @@ def test_a_model_in_format_1_gives_the_logits_that_it_gave_when_saved():
     featurize = Featurizer(tokenizer, pipeline.config.reader.max_length, pipeline.config.graph)
     ((output, _),) = pipeline.reader.read([featurize(example, expected["selected"])])
     for name, logits in output._asdict().items():
-        assert logits.tolist() == pytest.approx(expected[name], rel=1e-4, abs=1e-4)
+        real = [value for value in expected[name] if value > -1e30]  # That release padded more.
+        assert logits[logits > -1e30].tolist() == pytest.approx(real, rel=1e-4, abs=1e-4)
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -95,7 +96,7 @@ def test_a_model_in_format_3_predicts_what_it_did_when_saved(format_3):
     examples = [replace(example, labels=None) for example in samples.examples(THREE / "questions.json")]
     shown = pipeline.answer(examples, pipeline.selector.select(pipeline.encode_pair, examples), 8)
     for index, wanted in enumerate(expected["predictions"]):
-        found = shown[index].prediction
+        found = shown[index].with_chain().prediction
         assert list(found.paragraph_indices) == wanted["paragraphs"]
         assert [[s.kind, s.text, pytest.approx(s.weight, abs=1e-3)] for s in found.chain] == wanted["chain"]
         # The answer's own sentence is now always cited.

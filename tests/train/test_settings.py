@@ -35,7 +35,7 @@ def test_a_recipe_file_extends_a_packaged_one(tmp_path):
         ("reader.hop=1", "reader.hop: no such setting"),
         ("zero_stage=4", "zero_stage"),
         ("precision=fp8", "precision"),
-        ("reader.update_order=ee,ee", "at most once"),
+        ("reader.update_order=ee,pp", "update_order names 'pp', and graph.groups has ee, es, ss"),
         ("graph.max_entities=500", "at most 512"),
         ("graph.mentions=bert", "graph.mentions"),
         ("reader_training.learning_rate=nan", "finite"),

@@ -59,7 +59,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("name", jobs.CONFIGURATIONS)
 def test_two_ranks_match_one_process(folder, name):
     settings = (setting.format(folder=folder) for setting in jobs.CONFIGURATIONS[name])
-    same_maths = [s for s in settings if s.startswith(("max_grad_norm", "reader.", "selector."))]
+    same_maths = [s for s in settings if s.startswith(("max_grad_norm", "reader.", "selector.", "graph."))]
     assert_matches_one_process(folder / f"{name}.safetensors", same_maths, name.partition("-")[0])
 
 

@@ -53,6 +53,8 @@ CONFIGURATIONS = {
             "selector.adapter_rank=2",
         )
     ],
+    "wide schema": ["deepspeed_config={folder}/deepspeed.json", *samples.WIDE_SCHEMA],
+    "bf16-wide": ["zero_stage=1", "precision=bf16", *samples.WIDE_SCHEMA],
     "own json": ["deepspeed_config={folder}/deepspeed.json"],
 }
 # Every other reader's parts, at each stage's way of dividing them.

@@ -56,10 +56,9 @@ def score(
     with progress(
         "scoring", len(range(ranks.rank, len(questions), ranks.world_size)), show=ranks.is_main
     ) as bar:
-        mine = list(
-            pipeline.predict(islice(questions, ranks.rank, None, ranks.world_size), advance=bar.update)
-        )
-    found = {prediction.id: prediction for share in ranks.gather(mine) for prediction in share}
+        share = islice(questions, ranks.rank, None, ranks.world_size)
+        mine = list(pipeline.predict(share, advance=bar.update, chains=False))
+    found = {prediction.id: prediction for part in ranks.gather(mine) for prediction in part}
     gold = {example.id: example.labels for example in questions if example.labels}
     submission = Submission(
         {id: found[id].answer for id in gold}, {id: found[id].supporting_facts for id in gold}, convention

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from amgn.config import JointConfig, Large, Positive, Settings, describe
 from amgn.errors import UserError, printable
-from amgn.readers import DEFAULT_READER, READERS
+from amgn.readers import DEFAULT_READER, READER_TYPES, reader_type
 from amgn.saving import checkpoint
 from amgn.saving.locate import STARTER
 from amgn.saving.model_config import ModelConfig, reader_config_type
@@ -104,7 +104,7 @@ def _extend(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     old, new = base.get("reader"), changes.get("reader")
     if isinstance(old, dict) and isinstance(new, dict):
         kind = str(new.get("kind"))
-        if kind in READERS and kind != old.get("kind", DEFAULT_READER):
+        if kind in READER_TYPES and kind != old.get("kind", DEFAULT_READER):
             known = reader_config_type(kind).model_fields
             base = base | {"reader": {key: value for key, value in old.items() if key in known}}
     return merge(base, changes)
@@ -200,8 +200,12 @@ def _note_unused(recipe: Recipe, given: set[str]) -> None:
     for key in sorted(given):
         if key == "selector.coverage" and recipe.selector.kind != "two-hop":
             _note(f"{key} has no effect on the selector {recipe.selector.kind}")
-        if key.startswith("graph.") and not isinstance(recipe.reader, JointConfig):
+        group = key.removeprefix("graph.groups.")
+        fixed = key != group and reader_type(recipe.reader.kind).graph_settings(recipe.graph) != recipe.graph
+        if fixed or (key.startswith("graph.") and not isinstance(recipe.reader, JointConfig)):
             _note(f"{key} has no effect on the reader {recipe.reader.kind}")
+        elif group in recipe.graph.groups and group not in getattr(recipe.reader, "update_order", [group]):
+            _note(f"{key} has no effect, because reader.update_order leaves it out")
 
 
 def load_recipe(

@@ -1,7 +1,9 @@
 """Encoder, graph reasoning and prediction heads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
@@ -9,14 +11,12 @@ from amgn.config import GraphConfig
 from amgn.data.example import Example
 from amgn.data.selection import Selection
 from amgn.explain.explanation import Explanation
-from amgn.features.batch import Batch, span_mask
+from amgn.features.batch import Batch, node_slots, span_mask
 from amgn.features.features import Features
 from amgn.features.nodes import Nodes
 from amgn.nn.attention import SpanPooling
-from amgn.nn.cascade import Cascade
-from amgn.nn.heads import EncoderHeads
 from amgn.nn.masked import masked_max
-from amgn.nn.output import ReaderOutput, joint_loss, reader_output, unbatch
+from amgn.nn.output import ReaderOutput, joint_loss, unbatch
 from amgn.readers.amgn.chain import explain
 from amgn.readers.amgn.config import AMGNConfig
 from amgn.readers.amgn.reasoning import Attention, Reasoning
@@ -33,46 +33,55 @@ class AMGNReader(JointReader):
         self, config: AMGNConfig, graph: GraphConfig, architecture: PreTrainedConfig, *, pretrained: bool
     ) -> None:
         super().__init__(config, graph, architecture, pretrained=pretrained)
-        hidden, dim = architecture.hidden_size, config.node_dim
+        dim = config.node_dim
         self.pooling = SpanPooling(dim)
-        self.reasoning = Reasoning(config, graph)
+        self.reasoning = Reasoning(config, self.schema)
         self.support_head = nn.Sequential(nn.Linear(dim, dim), nn.ReLU(), nn.Linear(dim, 1))
-        self.cascade = Cascade(dim, config.dropout)
-        self.encoder_heads = EncoderHeads(hidden, *self._span_heads) if config.encoder_heads else None
+        self.add_heads()
+        self.flow_back = nn.Linear(dim, dim, bias=False) if config.flow_back else None
+        if self.flow_back:
+            nn.init.zeros_(self.flow_back.weight)  # Training starts from the model without it.
 
-    def forward(self, batch: Batch, attention: list[Attention] | None = None) -> ReaderOutput:
-        """The graph's weights are added to `attention`."""
+    def forward(self, batch: Batch, trace: list[Tensor] | None = None) -> ReaderOutput:
+        """Read a batch of questions.
+
+        Args:
+            batch: From `collate`.
+            trace: Receives what `reasoning.attention` needs to give the graph's weights.
+
+        Returns:
+            The logits of the answer and of the sentences.
+        """
         states, context, question, question_mask = self.encode(batch)
         spans = span_mask(batch.spans, states.shape[1])
-        real = spans.any(-1)
+        question = masked_max(question, question_mask)
         nodes = self.pooling(context, spans)
-        nodes = self.reasoning(nodes, real, masked_max(question, question_mask), batch.edges, attention)
-
-        first = self.graph.max_entities
-        sentences = spans[:, first:].to(context.dtype)
-        support = self.support_head(nodes[:, first:])[..., 0]
-        if self.encoder_heads:
-            support = self.encoder_heads.add_to_support(support, states, sentences)
-        answer = self.cascade(context, sentences.mT @ support[..., None], batch.tokens.mask)
-        if self.encoder_heads:
-            answer = self.encoder_heads.add_to_answer(answer, states)
-        return reader_output(batch, answer, support)
+        nodes = self.reasoning(nodes, spans.any(-1), question, batch.edges, batch.slots, trace)
+        if self.flow_back:  # A token gets the sum over the nodes that cover it.
+            context = context + spans.mT.to(context.dtype) @ self.flow_back(nodes)
+        support = self.support_head(nodes[:, batch.slots["sentence"]])[..., 0]
+        return self.cite_and_answer(batch, states, context, support)
 
     def loss(self, output: ReaderOutput, batch: Batch) -> Tensor:
-        """(B,)"""
+        """Each question's loss, (B,): the answer's, and the weighted loss of its sentences."""
         return joint_loss(output, batch, self.config.support_weight)
 
-    def read(self, rows: Sequence[Features]) -> list[tuple[ReaderOutput, list[Attention]]]:
-        attention: list[Attention] = []
-        outputs = unbatch(finite(*self(self.collate(rows, self.device), attention)))
-        attention = [layer._replace(weights=layer.weights.cpu()) for layer in attention]
-        results = []
-        for b, (row, output) in enumerate(zip(rows, outputs, strict=True)):
-            sentences = (self.graph.max_entities + s for s in range(len(row.sentence_start)))
-            real = [*range(len(row.entity_start)), *sentences]
-            own = [layer._replace(weights=layer.weights[b, real][:, real]) for layer in attention]
-            results.append((output, own))
-        return results
+    def read(self, rows: Sequence[Features]) -> list[tuple[ReaderOutput, Callable[[], list[Attention]]]]:
+        batch, trace = self.collate(rows, self.device), list[Tensor]()
+        outputs, edges, slots = unbatch(finite(*self(batch, trace))), batch.edges, batch.slots
+
+        @cache
+        @torch.inference_mode()
+        def whole() -> list[Attention]:
+            return [
+                a._replace(by_relation=a.by_relation.cpu()) for a in self.reasoning.attention(trace, edges)
+            ]
+
+        def own(b: int) -> list[Attention]:
+            real = torch.tensor(node_slots(rows[b], slots))
+            return [a._replace(by_relation=a.by_relation[b][:, real[:, None], real]) for a in whole()]
+
+        return [(output, partial(own, b)) for b, output in enumerate(outputs)]
 
     def interpret(
         self,
@@ -80,7 +89,8 @@ class AMGNReader(JointReader):
         selection: Selection,
         row: Features,
         output: ReaderOutput,
-        trace: list[Attention],
+        trace: Callable[[], list[Attention]],
     ) -> Explanation:
-        nodes = Nodes(example, row)
-        return explain(nodes, decode(nodes, output, self.config, selection.pairs), output.support, trace)
+        nodes = Nodes(example, row, self.schema.kinds)
+        prediction = decode(nodes, output, self.config, selection.pairs)
+        return explain(nodes, self.schema, prediction, output.support, trace)

@@ -1,78 +1,69 @@
 """Multi-step asynchronous reasoning over the graph (Section 3.3)."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from amgn.config import GraphConfig
-from amgn.graph.relations import group_relations
+from amgn.graph.schema import Schema
 from amgn.nn.masked import masked_softmax
 from amgn.readers.amgn.config import AMGNConfig
-from amgn_kernels import GroupUpdate, HopUpdate
+from amgn.readers.amgn.updates import Updates
+
+_CLUES = {"sentences": "sentence", "entities": "entity"}
 
 
 class Attention(NamedTuple):
-    """The weights of one graph update, summed over its relations."""
+    """The weights of one graph update."""
 
     hop: int
     group: str
-    weights: Tensor  # (..., N, N), receiver then sender
+    by_relation: Tensor  # (..., R, N, N), receiver then sender, for the group's R relations
+
+    @property
+    def weights(self) -> Tensor:
+        """Summed over the relations: (..., N, N)."""
+        return self.by_relation.sum(-3)
 
 
 class Hop(nn.Module):
-    """The question gate (Eq. 5-6), then one update for each group (Eq. 7-12)."""
+    """The question gate (Eq. 5-6), then the groups' updates (Eq. 7-12)."""
 
-    def __init__(self, config: AMGNConfig, graph: GraphConfig, number: int = 0) -> None:
+    def __init__(self, config: AMGNConfig, schema: Schema) -> None:
         super().__init__()
-        dim = config.node_dim
-        self.number, self.simultaneous = number, config.simultaneous
-        self.gate = nn.Linear(2 * dim, dim, bias=False)
-        updates: dict[str, GroupUpdate] = {
-            group: GroupUpdate(
-                dim, group_relations(group, plus=graph.plus), project=config.projection != "none"
-            )
-            for group in config.update_order
-        }
-        if config.projection == "global":
-            for update in updates.values():
-                update.proj_weight = updates[config.update_order[0]].proj_weight
-        self.updates = HopUpdate(updates)
+        self.gate = nn.Linear(2 * config.node_dim, config.node_dim, bias=False)
+        self.updates = Updates(config, schema)
 
-    def forward(
-        self, nodes: Tensor, question: Tensor, edges: Tensor, attention: list[Attention] | None = None
-    ) -> Tensor:
-        """(B, N, D), (B, D), (B, N, N) -> (B, N, D). Each update's weights are added to `attention`."""
+    def forward(self, nodes: Tensor, question: Tensor, edges: Tensor) -> tuple[Tensor, Tensor]:
+        """Take one hop.
+
+        Args:
+            nodes: (B, N, D).
+            question: (B, D).
+            edges: (planes, B, N, N) uint8.
+
+        Returns:
+            The gated nodes that the updates began from, and the updated ones. Both are (B, N, D).
+        """
         gated = nodes * F.elu(self.gate(torch.cat([nodes, question[:, None].expand_as(nodes)], -1)))
-        if attention is not None:
-            weights = self._attention_weights(gated, edges)
-            attention += [Attention(self.number, group, alpha.sum(1)) for group, alpha in weights.items()]
-        if self.simultaneous:
-            return sum((update(gated, edges) - gated for update in self.updates.values()), gated)
-        return self.updates(gated, edges)
-
-    def _attention_weights(self, nodes: Tensor, edges: Tensor) -> dict[str, Tensor]:
-        if not self.simultaneous:
-            return self.updates.attention_weights(nodes, edges)
-        updates: Any = self.updates
-        return {group: update.attention_weights(nodes, edges) for group, update in updates.items()}
+        return gated, self.updates(gated, edges)
 
 
 class Reasoning(nn.Module):
-    def __init__(self, config: AMGNConfig, graph: GraphConfig) -> None:
+    """All the hops, with the question reformulated between them."""
+
+    def __init__(self, config: AMGNConfig, schema: Schema) -> None:
         super().__init__()
-        self.hops = nn.ModuleList(Hop(config, graph, number) for number in range(config.hops))
+        self.hops = nn.ModuleList(Hop(config, schema) for _ in range(config.hops))
         dim = config.node_dim
         self.normalize = (
             nn.LayerNorm(dim, elementwise_affine=False) if config.normalize_nodes else nn.Identity()
         )
         # The last hop's question would feed nothing.
         self.gru = nn.GRUCell(dim, dim) if config.reformulate != "none" and config.hops > 1 else None
-        self.clues = {
-            "sentences": slice(graph.max_entities, None),
-            "entities": slice(graph.max_entities),
-        }.get(config.reformulate, slice(None))
+        self.clue_kind = _CLUES.get(config.reformulate)
 
     def forward(
         self,
@@ -80,14 +71,47 @@ class Reasoning(nn.Module):
         mask: Tensor,
         question: Tensor,
         edges: Tensor,
-        attention: list[Attention] | None = None,
+        slots: Mapping[str, slice],
+        trace: list[Tensor] | None = None,
     ) -> Tensor:
-        """(B, N, D), (B, N) bool, (B, D), (B, N, N) -> (B, N, D)."""
+        """Reason over a batch of graphs.
+
+        Args:
+            nodes: (B, N, D).
+            mask: (B, N) bool, false for padding.
+            question: (B, D).
+            edges: (planes, B, N, N) uint8.
+            slots: Where each kind of node lies along N.
+            trace: Receives each hop's gated nodes, from which `attention` can recompute the weights.
+
+        Returns:
+            The final nodes, (B, N, D).
+        """
         nodes, question = self.normalize(nodes), self.normalize(question)
+        chosen = slots[self.clue_kind] if self.clue_kind else slice(None)
         for step, hop in enumerate(self.hops):
             if step and self.gru is not None:  # Eq. 13-15
-                clues = nodes[:, self.clues]
-                weights = masked_softmax(question[:, None] @ clues.mT, mask[:, None, self.clues])
+                clues = nodes[:, chosen]
+                weights = masked_softmax(question[:, None] @ clues.mT, mask[:, None, chosen])
                 question = self.gru((weights @ clues)[:, 0], question)
-            nodes = self.normalize(hop(nodes, question, edges, attention))
+            gated, updated = hop(nodes, question, edges)
+            nodes = self.normalize(updated)
+            if trace is not None:
+                trace.append(gated)
         return nodes
+
+    def attention(self, trace: Sequence[Tensor], edges: Tensor) -> list[Attention]:
+        """The dense weights that a forward pass used, which the fused ops never store.
+
+        Args:
+            trace: What that pass recorded. Gradients flow through it, so a loss can use the result.
+            edges: That pass's edges.
+
+        Returns:
+            Each update's weights in the order that they ran, with the batch first.
+        """
+        return [
+            Attention(number, group, alpha)
+            for number, gated in enumerate(trace)
+            for group, alpha in self.hops[number].updates.attention_weights(gated, edges)  # type: ignore[union-attr]
+        ]

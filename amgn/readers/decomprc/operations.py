@@ -1,34 +1,11 @@
 """The discrete operations that turn a comparison's two sub-answers into its answer."""
 
-import re
 from difflib import SequenceMatcher
 
 from amgn.data.metrics import answer_score
 from amgn.readers.decomprc.plans import Plan
-from amgn.text.mentions import MONTHS
+from amgn.text.quantities import date, number
 from amgn.text.words import WORD
-
-_SMALL_NUMBERS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
-_SCALES = {"thousand": 1e3, "million": 1e6, "billion": 1e9}
-_NUMBER = re.compile(rf"(\d[\d,]*(?:\.\d+)?|\b(?:{'|'.join(_SMALL_NUMBERS)})\b)\s*({'|'.join(_SCALES)})?")
-
-
-def date(text: str) -> tuple[float, ...] | None:
-    """The year, then the month and the day as far as they are given."""
-    if not (year := re.search(r"\b\d{3,4}\b", text)):
-        return None
-    if not (month := re.search("|".join(MONTHS), text)):
-        return (int(year[0]),)
-    day = re.search(r"\b\d{1,2}\b", text)
-    return int(year[0]), MONTHS.index(month[0]) + 1, *([int(day[0])] if day else [])
-
-
-def number(text: str) -> tuple[float, ...] | None:
-    if not (found := _NUMBER.search(text.lower())):
-        return None
-    digits = found[1].replace(",", "")
-    value = _SMALL_NUMBERS.index(digits) + 1 if digits in _SMALL_NUMBERS else float(digits)
-    return (value * _SCALES.get(found[2], 1),)
 
 
 def _say(truth: bool) -> str:

@@ -6,42 +6,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from amgn.config import GraphConfig
 from amgn.explain.walks import Path, walk
 from amgn.features.features import Features
 from amgn.features.nodes import Nodes
-from amgn.graph.relations import Relation
 
-_SHARED_LINKS = 1 << Relation.SAME_SENTENCE | 1 << Relation.SAME_MENTION
+# Entities of one sentence, mentions of one name, and a title's with the rest of its paragraph.
+LINKS = ("same_sentence", "same_mention", "title_entity")
 
 
 @dataclass
 class EntityFeatures(Features):
-    """Its edges are of one relation, and between entities only."""
-
     asked: list[int] = field(default_factory=list)  # The entities that the question names.
 
 
-def entity_features(nodes: Nodes, graph: GraphConfig) -> EntityFeatures:
-    """Link entities of one sentence, mentions of one name, and a title's to the rest of its paragraph."""
-    features, count = nodes.features, len(nodes.entities)
-    links = np.zeros((graph.max_nodes, graph.max_nodes), dtype=bool)
-    links.flat[features.edge_cells] = [bits & _SHARED_LINKS for bits in features.edge_bits]
-
-    paragraph = np.array([entity["paragraph"] for entity in nodes.entities])
-    central = np.array([entity["start"] < len(entity["title"]) for entity in nodes.entities], dtype=bool)
-    links[:count, :count] |= (central[:, None] | central) & (paragraph[:, None] == paragraph)
-    np.fill_diagonal(links, False)
-
-    cells = np.flatnonzero(links).tolist()
-    asked = np.flatnonzero(nodes.asked()).tolist()
-    return EntityFeatures(
-        **vars(features) | {"edge_cells": cells, "edge_bits": [1] * len(cells)}, asked=asked
-    )
+def entity_features(nodes: Nodes) -> EntityFeatures:
+    """The features of `nodes`, with what the first soft mask should pick."""
+    return EntityFeatures(**vars(nodes.features), asked=np.flatnonzero(nodes.asked()).tolist())
 
 
 def breadth_first(asked: Tensor, edges: Tensor, hops: int) -> Tensor:
-    """(B, E) bool and (B, E, E) -> (B, hops, E) bool: the asked entities, their neighbours, and so on."""
+    """The soft masks' labels: the asked entities, then their neighbours, and so on.
+
+    Args:
+        asked: (B, E) bool.
+        edges: (B, E, E).
+        hops: How many masks there are.
+
+    Returns:
+        (B, hops, E) bool.
+    """
     masks = [asked]
     for _ in range(hops - 1):
         masks.append((masks[-1][:, None] & edges.bool()).any(-1))
@@ -55,4 +48,6 @@ def strongest_path(nodes: Nodes, flows: Tensor) -> Path:
     onward = torch.tensor(
         [[a != b and not named for b, named in zip(names, asked, strict=True)] for a in names]
     )
-    return walk(torch.ones(count, dtype=torch.bool), list(flows[:, :count, :count] * onward)) if count else []
+    if not count:
+        return []
+    return walk(torch.ones(count, dtype=torch.bool), list(flows[:, :count, :count] * onward))[0]

@@ -1,5 +1,6 @@
 """One fusion block: tokens to entities, masked graph attention, and entities back to tokens."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from amgn.nn.masked import masked_mean
 from amgn_kernels import RelationAttention
 
 HEADS = 2
+Flow = Callable[[], Tensor]  # Deferred, since the fused op stores no weights and only a chain needs them.
 
 
 class Layout(NamedTuple):
@@ -42,20 +44,28 @@ class FusionBlock(nn.Module):
         self.normalize = nn.LayerNorm(dim)
 
     def forward(
-        self, context: Tensor, question: Tensor, layout: Layout, flows: list[Tensor] | None = None
+        self, context: Tensor, question: Tensor, layout: Layout, flows: list[Flow] | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """(B, L, D) and (B, M, D) -> the same, and the soft mask's logits (B, E).
+        """Take one hop.
 
-        What flows from each entity to each other, mask times attention (B, E, E), is added to `flows`.
+        Args:
+            context: (B, L, D).
+            question: (B, M, D).
+            layout: The masks and edges.
+            flows: Receives a function that gives what flows from each entity to each other, which is the
+                mask times the attention, (B, E, E).
+
+        Returns:
+            The new context and question, and the soft mask's logits (B, E).
         """
         entities = pool_entities(context, layout.mentions)
         query = self.relevance(masked_mean(question, layout.question[:, None]))
         logits = (entities @ (query * context.shape[-1] ** -0.5).mT)[..., 0]
         mask = logits.sigmoid()[..., None]
+        masked, edges = mask * entities, layout.edges
         if flows is not None:
-            weights = self.attention.attention_weights(mask * entities, layout.edges)
-            flows.append(mask * weights[:, :, 0].mean(1).mT)
-        entities = self.attention(mask * entities, layout.edges).relu()
+            flows.append(lambda: mask * self.attention.attention_weights(masked, edges)[:, :, 0].mean(1).mT)
+        entities = self.attention(masked, edges).relu()
 
         if self.update_question:
             question, _ = self.update_question(question, layout.question, entities, layout.mentions.any(-1))

@@ -16,8 +16,7 @@ from amgn.explain.explanation import Explanation, HeatMap, sentence_labels
 from amgn.features.batch import Batch, span_mask
 from amgn.features.features import Features
 from amgn.features.nodes import Nodes
-from amgn.nn.cascade import Cascade, span_ends
-from amgn.nn.heads import EncoderHeads
+from amgn.nn.cascade import span_ends
 from amgn.nn.lstm import BiLSTM
 from amgn.nn.masked import masked_mean
 from amgn.nn.output import ReaderOutput, answer_loss, reader_output, unbatch
@@ -49,26 +48,25 @@ class QFEReader(JointReader):
         self, config: QFEConfig, graph: GraphConfig, architecture: PreTrainedConfig, *, pretrained: bool
     ) -> None:
         super().__init__(config, graph, architecture, pretrained=pretrained)
-        hidden, dim = architecture.hidden_size, config.node_dim
+        dim = config.node_dim
         self.context_lstm = BiLSTM(dim, dim, config.dropout)
         self.sentence = nn.Sequential(nn.Linear(3 * dim, dim), nn.LayerNorm(dim))
         self.extractor = Extractor(dim)
-        self.cascade = Cascade(dim, config.dropout, evidence=dim)
-        self.encoder_heads = (
-            EncoderHeads(hidden, *self._span_heads, support=False) if config.encoder_heads else None
-        )
+        self.add_heads(evidence=dim, support=False)
+
+    @classmethod
+    def graph_settings(cls, graph: GraphConfig) -> GraphConfig:
+        return graph.with_only()
 
     def _layers(self, batch: Batch) -> tuple[ReaderOutput, Memory]:
         """No sentence is scored alone, so the support logits are zeros."""
         states, context, question, question_mask = self.encode(batch)
-        spans = batch.spans[:, self.graph.max_entities :]
+        spans = batch.spans[:, batch.slots["sentence"]]
         tokens = span_mask(spans, states.shape[1])
         ends = span_ends(self.context_lstm(context, batch.tokens.mask), spans)
         sentences = self.sentence(torch.cat([ends, masked_mean(context, tokens)], -1))
 
-        answer = self.cascade(context, tokens.mT.to(sentences.dtype) @ sentences, batch.tokens.mask)
-        if self.encoder_heads:
-            answer = self.encoder_heads.add_to_answer(answer, states)
+        answer = self.answer_logits(batch, states, context, tokens.mT.to(sentences.dtype) @ sentences)
         output = reader_output(batch, answer, torch.zeros_like(batch.support))
         return output, Memory(sentences, tokens.any(-1), question, question_mask)
 
@@ -79,7 +77,7 @@ class QFEReader(JointReader):
         return output, nll, coverage
 
     def loss(self, output: tuple[ReaderOutput, Tensor, Tensor], batch: Batch) -> Tensor:
-        """(B,)"""
+        """Each question's loss, (B,): the answer's, and the extractor's with its coverage penalty."""
         (logits, nll, coverage), config = output, self.config
         evidence = nll + config.coverage_weight * coverage
         return answer_loss(logits, batch) + config.support_weight * evidence

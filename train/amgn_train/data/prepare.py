@@ -15,9 +15,11 @@ import amgn
 from amgn.data.example import Example
 from amgn.errors import UserError
 from amgn.features.tokens import PairEncoder
+from amgn.readers import reader_type
 from amgn.readers.base import DatasetSpec
 from amgn.selectors import SELECTORS
 from amgn.utils.checksums import digest_files
+from amgn.utils.plugins import digest_plugin
 from amgn.utils.progress import progress
 from amgn_train.data.cache import Cache, Rows, fingerprint
 from amgn_train.data.questions import CHUNK, Questions
@@ -105,6 +107,7 @@ class Preparation:
 
         reader = [
             recipe.reader.kind,
+            digest_plugin(reader_type(recipe.reader.kind)),
             recipe.reader.max_length,
             _tagger(recipe.graph.mentions),
             spec.settings,
