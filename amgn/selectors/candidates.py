@@ -9,6 +9,7 @@ from torch import Tensor
 
 from amgn.data.example import Example
 from amgn.features.batch import TokenBatch, collate_tokens, span_mask
+from amgn.features.ragged import pad_links, split_tokens
 from amgn.features.tokens import PairEncoder
 from amgn.selectors.lexical import LINK_FEATURES, OWN_FEATURES, LexicalFeatures
 
@@ -85,18 +86,10 @@ def collate_pairs(rows: Sequence[Pair], device: torch.device) -> PairBatch:
 
 
 def collate_candidates(rows: Sequence[Candidates], device: torch.device) -> CandidateBatch:
-    most = max(len(row.lengths) for row in rows)
-    present = torch.zeros(len(rows), most, dtype=torch.bool)
-    links = torch.zeros(len(rows), most, most, LINK_FEATURES, dtype=torch.long)
-    pairs = []
-    for b, row in enumerate(rows):
-        count, start = len(row.lengths), 0
-        present[b, :count] = True
-        links[b, :count, :count] = torch.tensor(row.links).view(count, count, LINK_FEATURES)
-        for i, length in enumerate(row.lengths):
-            part = slice(start, start := start + length)
-            span = row.question[2 * i : 2 * i + 2]
-            pairs.append(Pair(row.input_ids[part], row.type_ids[part], span, row.relevant[i]))
+    present, links = pad_links(rows, LINK_FEATURES)
+    spans = (row.question[i : i + 2] for row in rows for i in range(0, len(row.question), 2))
+    relevant = (label for row in rows for label in row.relevant)
+    pairs = list(map(Pair, *split_tokens(rows), spans, relevant))
     own = torch.tensor([value for row in rows for value in row.own]).view(-1, OWN_FEATURES)
     width = max(pair.question[1] for pair in pairs)
     return CandidateBatch(

@@ -11,8 +11,10 @@ from amgn.data.example import Example
 from amgn.features.features import ANSWER_TYPES, NO_SPAN
 from amgn.features.labels import answer_paragraphs, locate_answer
 from amgn.features.named import paragraph_named
+from amgn.features.ragged import pad_links, split_tokens
 from amgn.features.spans import TextSpans
 from amgn.features.tokens import PairEncoder
+from amgn.graph.build import blocks
 from amgn.prediction import Quote
 from amgn.readers.cogqa.graph import CognitiveGraph, Hop, choices
 from amgn.readers.cogqa.systems import FORMS
@@ -110,22 +112,12 @@ def graph_row(encode: PairEncoder, example: Example, chosen: Sequence[int]) -> G
 
 
 def collate_rows(rows: Sequence[GraphRow], device: torch.device) -> RowBatch:
-    most, lengths = max(len(row.lengths) for row in rows), [n for row in rows for n in row.lengths]
-    present = torch.zeros(len(rows), most, dtype=torch.bool)
-    links = torch.zeros(len(rows), most, most, dtype=torch.long)
-    hops = torch.zeros(2, len(lengths), max(lengths))
-    ids: list[list[int]] = []
-    types: list[list[int]] = []
-    for b, row in enumerate(rows):
-        count, start = len(row.lengths), 0
-        present[b, :count] = True
-        links[b, :count, :count] = torch.tensor(row.links).view(count, count)
+    """Pad the graphs of B questions, and the R paragraphs that they have in all."""
+    (ids, types), (present, links) = split_tokens(rows), pad_links(rows)
+    hops = torch.zeros(2, len(ids), max(map(len, ids)))
+    for row, own in zip(rows, blocks(len(row.lengths) for row in rows), strict=True):
         for slot, first, last in zip(row.hops[::3], row.hops[1::3], row.hops[2::3], strict=True):
-            hops[[0, 1], len(ids) + slot, [first, last]] += 1
-        for length in row.lengths:
-            part = slice(start, start := start + length)
-            ids.append(row.input_ids[part])
-            types.append(row.type_ids[part])
+            hops[[0, 1], own.start + slot, [first, last]] += 1
     hops[..., NULL] += hops.sum(-1) == 0
     known = torch.tensor([row.has_facts for row in rows for _ in row.lengths])[:, None]
     bounds = [row.bounds[i : i + 2] for row in rows for i in range(0, len(row.bounds), 2)]
