@@ -35,6 +35,7 @@ class Run(NamedTuple):
 
 
 def is_page(path: Path) -> bool:
+    """Whether amgn wrote this file, so that it is safe to replace."""
     with path.open("rb") as file:
         return _SIGNATURE in file.read(512)
 
@@ -73,6 +74,14 @@ def _paragraph(explanation: Explanation, index: int, place: str) -> dict[str, An
 
 
 def render(explanation: Explanation) -> str:
+    """Draw the page.
+
+    Args:
+        explanation: From `Pipeline.explain`. Its heat maps are computed now.
+
+    Returns:
+        The whole HTML document.
+    """
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     example, prediction = explanation.example, explanation.prediction

@@ -16,6 +16,7 @@ def _where(quote: Quote) -> str:
 
 
 def as_text(prediction: Prediction) -> str:
+    """The answer, its evidence and its chain as lines, with control characters escaped."""
     lines = [prediction.answer, f"confidence {prediction.confidence:.2f}", "", "Supporting sentences"]
     lines += (f"  {e.probability:.2f}  {e.text}  [{_where(e)}]" for e in prediction.evidence)
     if prediction.chain:
@@ -30,6 +31,7 @@ def as_text(prediction: Prediction) -> str:
 
 
 def as_json(question: str, prediction: Prediction) -> str:
+    """The question and the main fields of its prediction, as `amgn ask --json` prints them."""
     fields = asdict(prediction)
     wanted = ("answer", "confidence", "source", "evidence", "chain", "route")
     return json.dumps({"question": question, **{name: fields[name] for name in wanted}}, indent=2)

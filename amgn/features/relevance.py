@@ -65,7 +65,7 @@ class Relevance:
         }
 
     def pieces(self, paragraph: Paragraph, width: int) -> list[Piece]:
-        """Of the `layout()` text, each of up to `width` characters. The title's start is kept first."""
+        """Score the `layout()` text in pieces of up to `width` characters. The title's start is best."""
         text, sentences = paragraph.layout()
         body = [part for span in sentences.values() for part in _parts(text, *span, width)]
         scores = self._score(paragraph, [words for _, words in body])
@@ -80,7 +80,7 @@ class Relevance:
 
 
 def question_pieces(question: str, paragraphs: Sequence[Paragraph], width: int) -> list[Piece]:
-    """Of up to `width` characters. What asks is kept first, then what shares words with the paragraphs."""
+    """Score a question in pieces of up to `width` characters: what asks, then what the paragraphs share."""
     known = set().union(*(stems(paragraph.layout()[0]) for paragraph in paragraphs))
     pieces = []
     for sentence in _SENTENCE.finditer(question):

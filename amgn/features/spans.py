@@ -15,6 +15,7 @@ class TextSpans:
         self._text, self._spans = self._paragraph.layout()
 
     def sentence(self, index: int) -> TextSpan:
+        """The span of the sentence that has this index in the paragraph."""
         return self.between(*self._spans[index])
 
     def sentences_under(self, start: int, end: int) -> list[int]:
@@ -27,7 +28,7 @@ class TextSpans:
         return self.between(*whole_words(self._text, start, end))
 
     def between(self, start: int, end: int) -> TextSpan:
-        """Of characters in the paragraph's `layout()` text."""
+        """The span of these characters of the paragraph's `layout()` text, less white space at its ends."""
         # The title counts as part of the first sentence.
         rank = max(bisect_right([first for first, _ in self._spans.values()], start) - 1, 0)
         return {

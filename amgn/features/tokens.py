@@ -182,4 +182,5 @@ def _trimmed(spaced: str, offsets: list[tuple[int, int]]) -> list[tuple[int, int
 
 
 def no_words(example: Example) -> UserError:
+    """The error for a question whose paragraphs give the tokenizer nothing."""
     return UserError(f"question {example.id!r:.80}: the tokenizer finds no word in its paragraphs")

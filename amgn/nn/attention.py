@@ -21,7 +21,17 @@ class BiAttention(nn.Module):
     def forward(
         self, context: Tensor, context_mask: Tensor, question: Tensor, question_mask: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """(B, L, H), (B, L), (B, M, H), (B, M) -> context (B, L, D) and question (B, M, D)."""
+        """Let each token of the context attend to the question.
+
+        Args:
+            context: (B, L, H).
+            context_mask: (B, L) bool.
+            question: (B, M, H).
+            question_mask: (B, M) bool.
+
+        Returns:
+            The context (B, L, D) and the question (B, M, D).
+        """
         x, y = self.dropout(context), self.dropout(question)
         scores = self.context_score(x) + self.question_score(y).mT + (x * x.shape[-1] ** -0.5) @ y.mT
         x, y = self.context_projection(x), self.question_projection(y)
@@ -39,5 +49,13 @@ class SpanPooling(nn.Module):
         self.score = nn.Linear(dim, 1, bias=False)
 
     def forward(self, states: Tensor, spans: Tensor) -> Tensor:
-        """(B, L, D) and a (B, N, L) bool mask -> (B, N, D). An empty span gives zeros."""
+        """Pool the tokens of each of N spans.
+
+        Args:
+            states: (B, L, D).
+            spans: (B, N, L) bool, the tokens of each span.
+
+        Returns:
+            (B, N, D). An empty span gives zeros.
+        """
         return masked_softmax(self.score(states).mT, spans) @ states

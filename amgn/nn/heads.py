@@ -17,12 +17,29 @@ class EncoderHeads(nn.Module):
             self.support = nn.Linear(hidden, 1)
 
     def add_to_support(self, logits: Tensor, states: Tensor, sentences: Tensor) -> Tensor:
-        """(B, S), (B, L, H) and the (B, S, L) tokens of each sentence, as ones -> (B, S)."""
+        """Add the mean score of each sentence's tokens to its logit.
+
+        Args:
+            logits: The reader's own, (B, S).
+            states: The encoder's, (B, L, H).
+            sentences: (B, S, L), with ones at each sentence's tokens.
+
+        Returns:
+            The new logits, (B, S).
+        """
         return logits + (sentences @ self.support(states))[..., 0] / sentences.sum(-1).clamp(min=1)
 
     def add_to_answer(
         self, logits: tuple[Tensor, Tensor, Tensor], states: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Start (B, L), end (B, L) and type (B, 3), with (B, L, H) -> the same."""
+        """Add the encoder's own scores to the answer's logits.
+
+        Args:
+            logits: The reader's start (B, L), end (B, L) and type (B, 3).
+            states: The encoder's, (B, L, H).
+
+        Returns:
+            The three logits, in the same shapes.
+        """
         start, end = self.span(states).unbind(-1)
         return logits[0] + start, logits[1] + end, logits[2] + self.answer_type(states[:, 0])

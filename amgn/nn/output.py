@@ -22,7 +22,16 @@ class ReaderOutput(NamedTuple):
 
 
 def reader_output(batch: Batch, answer: Sequence[Tensor], support: Tensor) -> ReaderOutput:
-    """From logits (B, L), (B, L), (B, 3) and (B, S) that still cover the padding."""
+    """Mask the padding out of a reader's logits.
+
+    Args:
+        batch: Says what is padding.
+        answer: The start (B, L), the end (B, L) and the type (B, 3).
+        support: (B, S).
+
+    Returns:
+        The logits in float32.
+    """
     start, end, kind = answer
     return ReaderOutput(
         start=mask_logits(batch.context_mask, start),
@@ -43,19 +52,45 @@ def _real_sentences(batch: Batch) -> Tensor:
 
 
 def span_loss(start: Tensor, end: Tensor, span: Tensor) -> Tensor:
-    """(B, L) logits and the (B, 2) first and last tokens -> (B,), which is zero for NO_SPAN."""
+    """The cross-entropy of a span's two ends.
+
+    Args:
+        start: (B, L) logits.
+        end: (B, L) logits.
+        span: (B, 2), the gold first and last tokens.
+
+    Returns:
+        (B,), which is zero where the span is NO_SPAN.
+    """
     loss = partial(F.cross_entropy, ignore_index=NO_SPAN, reduction="none")
     return loss(start, span[:, 0]) + loss(end, span[:, 1])
 
 
 def answer_loss(output: ReaderOutput, batch: Batch) -> Tensor:
-    """(B,): one loss a question, so that a mean does not depend on how a batch is split."""
+    """The loss of the answer's span and type.
+
+    Args:
+        output: The logits.
+        batch: Has the gold answers.
+
+    Returns:
+        (B,). There is one loss for each question, so that a mean does not depend on how a batch is split.
+    """
     kind = F.cross_entropy(output.answer_type, batch.answer[:, 0], reduction="none")
     return span_loss(output.start, output.end, batch.answer[:, 1:]) + kind
 
 
 def joint_loss(output: ReaderOutput, batch: Batch, support_weight: float) -> Tensor:
-    """(B,). A question with no supporting facts has the answer's loss alone."""
+    """The answer's loss, plus the weighted mean loss of a question's sentences.
+
+    Args:
+        output: The logits.
+        batch: Has the labels.
+        support_weight: The weight of the sentences' loss.
+
+    Returns:
+        (B,). A question with no supporting facts has the answer's loss alone.
+    """
     labelled = _real_sentences(batch) & (batch.support != UNLABELLED)
     errors = F.binary_cross_entropy_with_logits(
         output.support, (batch.support == 1).float(), reduction="none"

@@ -65,10 +65,28 @@ class Reader(nn.Module, ABC):
         """The modules that start from pretrained weights, the Hugging Face encoder first."""
 
     @abstractmethod
-    def dataset_spec(self, part: str, tokenizer: Tokenizer) -> DatasetSpec: ...
+    def dataset_spec(self, part: str, tokenizer: Tokenizer) -> DatasetSpec:
+        """Say how to make and batch the training data.
+
+        Args:
+            part: One of `parts`.
+            tokenizer: The reader's.
+
+        Returns:
+            The type of a row, and the functions that make and collate rows.
+        """
 
     @abstractmethod
-    def answerer(self, tokenizer: Tokenizer) -> Answerer: ...
+    def answerer(self, tokenizer: Tokenizer) -> Answerer:
+        """Make the function that the pipeline predicts with.
+
+        Args:
+            tokenizer: The reader's.
+
+        Returns:
+            A function of examples, their selections and a batch size, which explains each example in
+            order.
+        """
 
     @cached_property
     def tagger(self) -> HubTagger | None:

@@ -33,7 +33,17 @@ class Answer(NamedTuple):
 def decode(
     nodes: Nodes, output: ReaderOutput, config: CitingConfig, pairs: Pairs | None = None
 ) -> Prediction:
-    """`output` is one question's: (L,), (L,), (3,), (S,), with any padding. `pairs` are the selector's."""
+    """Choose one question's answer and the sentences that it cites.
+
+    Args:
+        nodes: The question's.
+        output: Its logits, (L,), (L,), (3,) and (S,), with any padding.
+        config: The limits on the answer and on what is cited.
+        pairs: The selector's probability of each pair of paragraphs, if it has them.
+
+    Returns:
+        The prediction, without a chain.
+    """
     answer = read_answer(nodes, output, config.max_answer_tokens)
     paragraphs = [sentence["paragraph"] for sentence in nodes.sentences]
     logits, source = output.support[: len(paragraphs)], answer.source
@@ -88,6 +98,16 @@ def assemble(
 
 
 def read_answer(nodes: Nodes, output: ReaderOutput, max_words: int) -> Answer:
+    """Choose yes, no or the best span.
+
+    Args:
+        nodes: The question's.
+        output: Its logits, with any padding.
+        max_words: The longest span.
+
+    Returns:
+        The answer with its probability and its place.
+    """
     kinds = output.answer_type.softmax(0)
     if (kind := ANSWER_TYPES[int(kinds.argmax())]) != "span" and not wants_span(nodes.example.question):
         return Answer(kind, float(kinds.max()), None)
@@ -98,7 +118,7 @@ def read_answer(nodes: Nodes, output: ReaderOutput, max_words: int) -> Answer:
 
 
 def span_probability(start: Tensor, end: Tensor, first: int, last: int) -> float:
-    """Of (L,) logits."""
+    """The probability of the span from token `first` to token `last`, under (L,) logits of each end."""
     return float(start.softmax(0)[first] * end.softmax(0)[last])
 
 

@@ -42,6 +42,7 @@ class JointReader(Reader, Trainable):
 
     @classmethod
     def graph_settings(cls, graph: GraphConfig) -> GraphConfig:
+        """All of `graph`. A subclass that has a fixed graph, or none, returns `graph.with_only(...)`."""
         return graph
 
     def add_heads(self, evidence: int = 1, *, support: bool = True) -> None:
@@ -96,7 +97,15 @@ class JointReader(Reader, Trainable):
         return [self.encoder, *self._span_heads]
 
     def encode(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The encoder's states (B, L, H), the context (B, L, D), and the question (B, M, D) with its mask."""
+        """Run the encoder and the bi-attention.
+
+        Args:
+            batch: B questions of up to L tokens, of which up to M are the question's.
+
+        Returns:
+            The encoder's states (B, L, H), the context (B, L, D), the question (B, M, D) and its mask (B,
+            M).
+        """
         states = encoder.run(self.encoder, batch.tokens).last_hidden_state
         # The question comes first, so attention need look no further than its last token.
         asked = batch.question_width
@@ -105,21 +114,43 @@ class JointReader(Reader, Trainable):
         return states, context, question, mask
 
     def row(self, featurize: Featurizer, example: Example, chosen: Sequence[int]) -> Features:
+        """One question's `row_type`, from the paragraphs `chosen`, in that order."""
         return featurize(example, chosen)
 
     def collate(self, rows: Sequence[Any], device: torch.device) -> Any:
+        """The batch that `forward` and `loss` take, from what `row` made."""
         return collate(rows, self.graph, device)
 
     @abstractmethod
     def read(self, rows: Sequence[Any]) -> Sequence[tuple[ReaderOutput, Any]]:
-        """Each question's logits on the CPU, and what else `interpret` needs."""
+        """Run the model on a batch, for prediction.
+
+        Args:
+            rows: What `row` made of each question.
+
+        Returns:
+            For each question, its logits on the CPU, and a trace of whatever else `interpret` needs.
+        """
 
     @abstractmethod
     def interpret(
         self, example: Example, selection: Selection, row: Any, output: ReaderOutput, trace: Any
-    ) -> Explanation: ...
+    ) -> Explanation:
+        """Turn one question's logits into its answer, evidence and explanation.
+
+        Args:
+            example: The question.
+            selection: What the selector chose.
+            row: Its features.
+            output: Its logits, with any padding.
+            trace: What `read` gave beside them.
+
+        Returns:
+            The explanation, which holds the prediction.
+        """
 
     def featurizer(self, tokenizer: Tokenizer) -> Featurizer:
+        """What makes the tokens and the graph that this reader expects."""
         return Featurizer(
             tokenizer, self.config.max_length, self.graph, self.tagger, entities=self.uses_mentions
         )

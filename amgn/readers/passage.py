@@ -28,7 +28,7 @@ class PassageBatch(NamedTuple):
     allowed: Tensor  # (B, L) bool: the paragraph's tokens, and the first
 
     def span_logits(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """A head's (B, L, 2) -> float32 start and end logits (B, L)."""
+        """Split a head's (B, L, 2) scores into masked float32 logits of the start and the end, (B, L)."""
         return mask_logits(self.allowed, scores[..., 0]), mask_logits(self.allowed, scores[..., 1])
 
 
@@ -38,6 +38,17 @@ def collate_passages(
     ranges: Sequence[Sequence[int]],
     device: torch.device,
 ) -> PassageBatch:
+    """Pad B passages.
+
+    Args:
+        ids: Each one's tokens.
+        types: Their type ids.
+        ranges: Each paragraph's first token, and the one after its last.
+        device: Where the tensors go.
+
+    Returns:
+        The tokens, and those of them at which a span may lie.
+    """
     tokens = collate_tokens(ids, types, device)
     allowed = span_mask(torch.tensor(ranges, device=device), tokens.mask.shape[1])
     allowed[:, NULL] = True
@@ -66,10 +77,11 @@ class Passage(TokenAlignment):
         return [s for rank, (s, span) in enumerate(self.sentences.items()) if not rank or self.tokens(*span)]
 
     def best_span(self, start: Tensor, end: Tensor, max_words: int) -> tuple[int, int]:
-        """Of (L,) logits, with any padding. There must be a visible token."""
+        """The best span's first and last token, from (L,) logits. There must be a visible token."""
         return best_span(self._words, start, end, max_words)
 
     def quote(self, first: int, last: int) -> Quote:
+        """The text from one token to another, widened to whole words."""
         return Quote(**self.spans.words(self.encoded.offsets[first][0], self.encoded.offsets[last][1]))
 
 

@@ -50,6 +50,7 @@ def _checksum(names: Iterable[str], get: Callable[[str], Tensor], metadata: Mapp
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    """Write a safetensors file atomically, with a checksum over its tensors and `metadata`."""
     checksum = _checksum(tensors, tensors.__getitem__, metadata or {})
     with atomic_path(path) as partial:
         try:
@@ -128,10 +129,18 @@ def _check_relations(path: Path, trained: object, schema: Schema) -> None:
 
 
 def load_architecture(folder: Path) -> PreTrainedConfig:
+    """The Hugging Face configuration of the encoder whose files are in `folder`."""
     return pretrained.load_config(folder)
 
 
 def load_weights(module: nn.Module, path: Path, prefix: str) -> None:
+    """Load saved weights into a module, in place. The frozen weights beneath adapters stay as they are.
+
+    Args:
+        module: Must have exactly the weights that were saved.
+        path: A safetensors file.
+        prefix: The start of this module's names in the file, such as "reader.".
+    """
     try:
         with safe_open(path, framework="pt") as file:
             names = [name for name in list(file.keys()) if name.startswith(prefix)]

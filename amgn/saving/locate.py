@@ -18,6 +18,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*")
 
 
 def locate(model: str | Path | None) -> Path:
+    """The folder of a path, of a name on the hub, which is downloaded, or of the starter for None."""
     if model is None:
         return STARTER
     hub = _HUB_NAME.fullmatch(model) if isinstance(model, str) else None
@@ -34,4 +35,5 @@ def locate(model: str | Path | None) -> Path:
 
 
 def digest_model(folder: Path) -> str:
+    """One name for the content of all of a model's files."""
     return digest_files(folder / name for name in MODEL_FILES)

@@ -76,6 +76,7 @@ def _form(example: Example, pair: Sequence[int]) -> tuple[str, bool]:
 
 
 def graph_row(encode: PairEncoder, example: Example, chosen: Sequence[int]) -> GraphRow:
+    """The training row of a labelled question, whose paragraphs `chosen` are read along the gold hops."""
     assert example.labels
     hops, gold = {p: list(gold_hops(example, p)) for p in chosen}, answer_paragraphs(example)
     # The selector tends to rank first the paragraph that leads on.

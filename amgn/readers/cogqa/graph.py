@@ -44,6 +44,7 @@ class CognitiveGraph:
         return frontier
 
     def add(self, hops: Iterable[Hop]) -> None:
+        """Record these hops, and put their new targets on the frontier while there is room."""
         for hop in hops:
             if hop.target not in self.nodes + self._waiting:
                 if hop.target not in self.selected:

@@ -59,7 +59,7 @@ class CogQAReader(Reader, Trainable):
         return found, self.two(GraphBatch._make([*nodes, batch.present, batch.links, batch.pair]))
 
     def loss(self, output: tuple[Extraction, Verdict], batch: RowBatch) -> Tensor:
-        """(B,): System 1's losses over a question's paragraphs, and System 2's for its form."""
+        """Each question's loss, (B,): System 1's over its paragraphs, and System 2's for its form."""
         found, verdict = output
         hops = -(batch.hops * torch.stack([found.hop_start, found.hop_end]).log_softmax(-1)).sum((0, 2))
         reading = _by_question(

@@ -61,6 +61,7 @@ class SystemOne(nn.Module):
         self.narrow = nn.Sequential(nn.Dropout(config.dropout), nn.Linear(hidden, dim), nn.LayerNorm(dim))
 
     def forward(self, batch: PassageBatch) -> Extraction:
+        """Point to the hops and the answer in each of R paragraphs."""
         states = encoder.run(self.encoder, batch.tokens).last_hidden_state
         words = self.narrow(states)
         hops, answers = batch.span_logits(self.hop(states)), batch.span_logits(self.answer(states))
@@ -68,7 +69,15 @@ class SystemOne(nn.Module):
 
 
 def candidates(found: Extraction, spans: Tensor) -> tuple[Tensor, Tensor]:
-    """(R, 2) first and last tokens -> the answer nodes' first states (R, D), and their margins (R,)."""
+    """Make an answer node of one span in each paragraph.
+
+    Args:
+        found: System 1's reading of R paragraphs.
+        spans: (R, 2), the first and last tokens.
+
+    Returns:
+        The nodes' first states (R, D), and by how much each span beats no span (R,).
+    """
     start, end = found.answer_start, found.answer_end
     margins = start.gather(1, spans[:, :1]) + end.gather(1, spans[:, 1:]) - (start + end)[:, NULL, None]
     return found.words.take_along_dim(spans[..., None], 1).mean(1), margins[:, 0]
@@ -87,7 +96,7 @@ class SystemTwo(nn.Module):
         self.first = nn.Linear(dim, 1, bias=False)
 
     def propagate(self, nodes: Tensor, edges: Tensor) -> Tensor:
-        """(B, N, D) and (B, N, N), from row to column -> (B, N, D)."""
+        """Update nodes (B, N, D) along edges (B, N, N), which run from row to column."""
         aggregated = (edges / edges.sum(1, keepdim=True).clamp(min=1)).mT.to(nodes.dtype)
         for _ in range(_STEPS):
             nodes = F.gelu(self.keep(nodes) + aggregated @ F.gelu(self.send(nodes)))

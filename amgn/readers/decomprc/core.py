@@ -45,6 +45,7 @@ class Core(Trainable):
         return self._pretrained
 
     def read(self, batch: PassageBatch) -> CoreOutput:
+        """Run every head on a batch of questions, each alone or beside one paragraph."""
         states = encoder.run(self.encoder, batch.tokens).last_hidden_state
         thinned = self.dropout(states)
         return CoreOutput(
@@ -58,7 +59,7 @@ class Core(Trainable):
         return self.read(batch.passages)
 
     def loss(self, output: CoreOutput, batch: CoreBatch) -> Tensor:
-        """(B,): the sum over the targets that a row has."""
+        """Each row's loss, (B,): the sum over the targets that it has."""
         loss = partial(F.cross_entropy, ignore_index=NO_SPAN, reduction="none")
         return (
             span_loss(output.start, output.end, batch.answer[:, 1:])

@@ -47,6 +47,7 @@ def _row(passage: Passage, answer: Sequence[int] = (), decomposition: Sequence[i
 
 
 def pointer_row(encode: PairEncoder, label: Decomposition) -> CoreRow:
+    """The training row that teaches the route and the pointers of one labelled question."""
     passage, pointers = question_passage(encode, label.question), [NO_SPAN] * POINTER_COUNT
     if label.pointers:
         edges = zip(label.pointers, POINTERS[label.route], strict=True)
@@ -103,6 +104,7 @@ def _missing(question: str, paragraph: Paragraph) -> int:
 
 
 def collate_rows(rows: Sequence[CoreRow], device: torch.device) -> CoreBatch:
+    """Pad the core's training rows into a batch."""
     ids, types = [row.input_ids for row in rows], [row.type_ids for row in rows]
     return CoreBatch(
         collate_passages(ids, types, [row.bounds for row in rows], device),

@@ -35,6 +35,7 @@ def _locate(span: str, question: str, start: int, end: int) -> tuple[int, int]:
 
 
 def parse_decomposition(id: str, record: Mapping[str, Any]) -> Decomposition:
+    """Check one record of a file of decompositions, and find its spans in its question."""
     question, route = parse_question(record.get("question")), record.get("type")
     if not isinstance(route, str) or route not in _SPANS:
         raise UserError(f'"type" must be one of {", ".join(_SPANS)}, got {route!r:.80}')
@@ -50,6 +51,7 @@ def parse_decomposition(id: str, record: Mapping[str, Any]) -> Decomposition:
 
 
 def read_decompositions(path: Path | None) -> list[Decomposition]:
+    """The labels in `path`, or else the packaged ones."""
     if path and not path.exists():
         raise UserError(f"reader.decompositions: no such file as {path}")
     return list(read(path or PACKAGED, parse_decomposition, unique_ids=False))

@@ -28,7 +28,7 @@ def columns(route: str) -> slice:
 
 
 def in_order(logits: Tensor) -> list[int]:
-    """(C, L) -> the C positions of highest total, none before the one before it."""
+    """Choose a position in each row of (C, L) logits, in rising order, for the highest total."""
     total, came_from = logits[0], []
     for row in logits[1:]:
         best, where = total.cummax(0)
@@ -55,6 +55,7 @@ def point(route: str, question: str, offsets: Sequence[tuple[int, int]], logits:
 
 
 def as_question(*parts: str) -> str:
+    """Join pieces of text into one question, with a capital and a question mark."""
     text = re.sub(r" (?=[,'])", "", " ".join(" ".join(parts).split())).strip(" ,:?.")
     return f"{text[:1].upper()}{text[1:]}?"
 

@@ -57,6 +57,7 @@ def describe(question: str, route: str, prior: float, outcomes: Mapping[str, Out
 
 
 def collate_routes(rows: Sequence[RouteRow], device: torch.device) -> RouteBatch:
+    """Stack the scorer's rows into a batch."""
     features, f1 = [row.features for row in rows], [row.f1 for row in rows]
     return RouteBatch(torch.tensor(features, device=device), torch.tensor(f1, device=device))
 
@@ -71,10 +72,10 @@ class Scorer(Trainable):
         return []
 
     def forward(self, batch: RouteBatch) -> Tensor:
-        """(B,): float32 logits of the expected F1."""
+        """Score B routes by the float32 logit of each one's expected F1, (B,)."""
         features = (batch.features / 50 - 1).to(self.linear.weight.dtype)
         return (self.linear(features) + self.mixed(features))[:, 0].float()
 
     def loss(self, output: Tensor, batch: RouteBatch) -> Tensor:
-        """(B,)"""
+        """Each route's cross-entropy against its answer's F1, (B,)."""
         return F.binary_cross_entropy_with_logits(output, batch.f1 / 100, reduction="none")

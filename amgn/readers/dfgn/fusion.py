@@ -25,7 +25,15 @@ class Layout(NamedTuple):
 
 
 def pool_entities(context: Tensor, mentions: Tensor) -> Tensor:
-    """(B, L, D) and (B, E, L) bool -> the mean and the maximum of each entity's tokens, (B, E, 2 D)."""
+    """Pool each entity's tokens by their mean and by their maximum.
+
+    Args:
+        context: (B, L, D).
+        mentions: (B, E, L) bool, the tokens of each entity. No two overlap.
+
+    Returns:
+        (B, E, 2 D).
+    """
     size, count, _ = mentions.shape
     # Scattering spares a (B, E, L, D) tensor. Tokens of no entity go to a last row, which is dropped.
     owner = torch.where(mentions.any(1), mentions.byte().argmax(1), count)[..., None].expand_as(context)

@@ -36,20 +36,26 @@ class Extractor(nn.Module):
         self.point_score = _weight(dim)
 
     def start(self, memory: Memory) -> Tensor:
-        """(B, D)"""
+        """The state before the first step, (B, D): the maximum over a map of the sentences."""
         return masked_max(F.linear(memory.sentences, self.initial), memory.real)
 
     def advance(self, state: Tensor, sentence: Tensor) -> Tensor:
-        """A GRU's step on the sentence just taken: (B, D), (B, D) -> (B, D)."""
+        """Take a GRU's step from `state` (B, D) on the `sentence` (B, D) that was just taken."""
         given = F.linear(sentence, self.gru_input, self.gru_bias).chunk(3, -1)
         held = F.linear(state, self.gru_state).chunk(3, -1)
         reset, keep = (given[0] + held[0]).sigmoid(), (given[1] + held[1]).sigmoid()
         return keep * state + (1 - keep) * (given[2] + reset * held[2]).tanh()
 
     def point(self, memory: Memory, state: Tensor, taken: Tensor) -> tuple[Tensor, Tensor]:
-        """(B, D) and (B, S) bool -> log-probabilities (B, S + 1), the end last, and the glimpse (B, M).
+        """Score what to take next. The end cannot come before any sentence.
 
-        The memory may also be one question's, for all B states. The end cannot come before any sentence.
+        Args:
+            memory: Of B questions, or of one question for all B states.
+            state: (B, D).
+            taken: (B, S) bool, the sentences that are taken already.
+
+        Returns:
+            Log-probabilities (B, S + 1) with the end last, and the glimpse at the question (B, M).
         """
         words = F.linear(memory.question, self.glimpse_word)
         scores = (words + F.linear(state, self.glimpse_state)[:, None]).tanh() @ self.glimpse_score
