@@ -26,7 +26,7 @@ Probability = Annotated[float, Field(ge=0, lt=1)]
 
 SCRATCH = "scratch"  # In place of an encoder's name: a small random one, with no download.
 
-PAPER_GROUPS = {
+PAPER_GROUPS: dict[str, tuple[str, ...]] = {
     "ee": ("same_sentence", "same_mention"),
     "es": ("belongs_to", "mentioned_in"),
     "ss": ("adjacent", "shared_mention"),

@@ -68,7 +68,7 @@ class QuestionNodes:
     @cached_property
     def asked(self) -> np.ndarray:
         """Whether the question has a mention of an entity's name: (entities,) bool."""
-        return same_name([entity.text for entity in self["entity"]], self.question_mentions).any(axis=1)
+        return same_name([entity.text for entity in self["entity"]], self.question_mentions).sum(axis=1) > 0
 
 
 # A kind of node is a function that finds them. It may read the entities and the sentences.

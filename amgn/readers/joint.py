@@ -103,8 +103,8 @@ class JointReader(Reader, Trainable):
             batch: B questions of up to L tokens, of which up to M are the question's.
 
         Returns:
-            The encoder's states (B, L, H), the context (B, L, D), the question (B, M, D) and its mask (B,
-            M).
+            The encoder's states (B, L, H), the context (B, L, D), the question (B, M, D), and the
+            question's mask (B, M).
         """
         states = encoder.run(self.encoder, batch.tokens).last_hidden_state
         # The question comes first, so attention need look no further than its last token.

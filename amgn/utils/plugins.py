@@ -50,7 +50,9 @@ class Registry(Generic[T]):
         self._added[name] = thing
 
     def names(self) -> list[str]:
-        return list(dict.fromkeys([*self._built_in, *self._added, *entry_points(group=self._group).names]))
+        """Every name that can be looked up, the built-in ones first."""
+        others = {*self._added, *entry_points(group=self._group).names}
+        return list(dict.fromkeys([*self._built_in, *sorted(others)]))
 
     def __contains__(self, name: object) -> bool:
         return name in self._built_in or name in self._added or name in self.names()

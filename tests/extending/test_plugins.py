@@ -24,6 +24,7 @@ from amgn_train.recipe import load_recipe
 from tests import samples
 from tests.pages import Page
 
+pytestmark = pytest.mark.xdist_group("plugins")
 DOCS = Path(__file__).parents[2] / "docs"
 QUICK = ["--set", "selector_training.max_steps=1", "--set", "reader_training.max_steps=2"]
 NOTES = "The European Space Agency builds rockets.\n\nESA sits in Paris.\n"

@@ -1,7 +1,7 @@
 """Multi-step asynchronous reasoning over the graph (Section 3.3)."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -110,8 +110,9 @@ class Reasoning(nn.Module):
         Returns:
             Each update's weights in the order that they ran, with the batch first.
         """
+        hops: Any = self.hops
         return [
             Attention(number, group, alpha)
             for number, gated in enumerate(trace)
-            for group, alpha in self.hops[number].updates.attention_weights(gated, edges)  # type: ignore[union-attr]
+            for group, alpha in hops[number].updates.attention_weights(gated, edges)
         ]
