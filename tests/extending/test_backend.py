@@ -1,0 +1,49 @@
+"""The kernel backend of docs/extending.md, run as it is written there."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from amgn_kernels import BackendUnavailable, backends, doctor, graph_attention, parity, register_backend
+from tests.extending.test_plugins import block
+
+
+@pytest.fixture
+def wide(monkeypatch):
+    monkeypatch.setattr(backends, "_registered", {})
+    exec(block("# wide_backend.py"), {})
+    yield backends.load("wide")
+    backends.BACKENDS.remove("wide")
+    backends.load.cache_clear()
+
+
+@pytest.mark.parametrize("normalize", ["receiver", "sender"])
+@pytest.mark.parametrize("planes", [(), (3,)])
+def test_its_attention_is_right(wide, normalize, planes):
+    inputs = *torch.randn(2, 2, 2, 3, 9), torch.randn(2, 2, *planes, 9, 5)
+    edges = torch.randint(8, (2, 9, 9), dtype=torch.uint8)
+    parity.require(parity.compare_attention("wide", *inputs, edges, normalize=normalize, dropout=0.3))
+
+
+def test_a_hop_runs_on_it_and_doctor_notices_when_it_is_wrong(wide, monkeypatch, capsys):
+    monkeypatch.setattr(doctor, "BACKENDS", backends.BACKENDS[-2:-1])
+    monkeypatch.setattr(doctor, "DTYPES", [torch.float32])
+    assert doctor.report() and "wide       ok" in capsys.readouterr().out
+    forward = wide.attention_forward
+    monkeypatch.setattr(wide, "attention_forward", lambda *arguments: forward(*arguments).mul_(1.01))
+    inputs = [torch.randn(shape) for shape in ((1, 5, 4), (1, 2, 4), (4, 4))]
+    check = parity.HopParityCheck(torch.ones(1, 5, 5, dtype=torch.uint8), [(0,)], inputs)
+    assert not check(partial(parity.bind_hop, backend="wide"))[0].ok
+    assert not doctor.report()
+
+
+def test_what_it_cannot_do_is_refused(wide):
+    for name in ("wide", "cpp", "auto"):
+        with pytest.raises(ValueError, match="already"):
+            register_backend(name, wide)
+    with pytest.raises(TypeError, match="attention_forward"):
+        register_backend("other", object())
+    x = torch.ones(1, 1, 1)
+    with pytest.raises(BackendUnavailable, match="wide backend has no graph_attention"):
+        graph_attention(x, x, x, torch.zeros(2, 1, dtype=torch.long), backend="wide")
