@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import amgn_kernels
-from bench import layer_graphs
-from bench.reader_layers import GATConvE, edge_encoder
+from bench.kernels import layer_graphs
+from bench.kernels.reader_layers import GATConvE, edge_encoder
 
 CONCEPTS, NODE_TYPES, RELATIONS, CHOICES = 1000, 4, 38, 4
 

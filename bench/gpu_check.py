@@ -38,7 +38,7 @@ def _absent(*modules: str) -> list[str]:
 
 
 def _sanitizer(rehearse: bool) -> Step:
-    workload = [sys.executable, "-m", "bench.sanitized"]
+    workload = [sys.executable, "-m", "bench.kernels.sanitized"]
     if rehearse:
         return Step({"its workload, without the sanitizer": [*workload, "--rehearse"]})
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin"
@@ -56,7 +56,7 @@ def _steps(results: Path, rehearse: bool, bench_args: list[str]) -> dict[str, St
     headline = ["bench", "--headline", "--no-compile", "--results", str(results / "headline"), *tiny]
 
     def benchmarks(name: str) -> list[str]:
-        return [*_PYTEST, f"bench/test_{name}.py", *options, *bench_args]
+        return [*_PYTEST, f"bench/{name}.py", *options, *bench_args]
 
     return {
         "parity": Step(
@@ -68,12 +68,12 @@ def _steps(results: Path, rehearse: bool, bench_args: list[str]) -> dict[str, St
         ),
         "sanitizer": _sanitizer(rehearse),
         "tiles": Step({"tile sweep": [*_KERNELS, "tune", *options]}),
-        "benchmarks": Step({"ops": benchmarks("hop")}),
-        "layers": Step({"fused layers": benchmarks("layers")}, _absent("torch_geometric")),
+        "benchmarks": Step({"ops": benchmarks("kernels/test_hop")}),
+        "layers": Step({"fused layers": benchmarks("kernels/test_layers")}, _absent("torch_geometric")),
         "model": Step(
             {
                 "mixed-precision training": [*_PYTEST, "tests/train/test_mixed_precision.py"],
-                "training step and prediction": benchmarks("model"),
+                "training step and prediction": benchmarks("model/test_model"),
             },
             _absent("pydantic", "spacy", "datasets", "transformers", "peft", "tensorboard"),
         ),

@@ -12,7 +12,7 @@ from matplotlib.ticker import NullLocator
 from amgn.utils.atomic import atomic_path, write_text
 from amgn_kernels.bench.contest import PASSES, best_times
 from amgn_kernels.bench.table import contest_table, markdown, number
-from bench import layer_tables
+from bench.kernels import layer_tables
 
 Row = dict[str, str]
 

@@ -13,7 +13,7 @@ from amgn.data.files import read
 from amgn.readers import READERS
 from amgn.text.spaces import is_blank
 from amgn_kernels.backends import cpp
-from bench import quality
+from bench.quality import scores as quality
 from tests import samples
 
 pytestmark = pytest.mark.xdist_group("model")

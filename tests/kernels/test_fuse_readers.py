@@ -11,7 +11,7 @@ from tests.kernels.cases import Target
 from tests.kernels.fuse_cases import assert_same, calls, outcome
 from tests.kernels.graph_cases import main_targets, random_edge_index
 
-layers = pytest.importorskip("bench.reader_layers")
+layers = pytest.importorskip("bench.kernels.reader_layers")
 
 CPP = Target("cpp", torch.device("cpu"))
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from amgn_kernels import fuse
-from bench.pair_layers import DFGNAttention, GATSelfAttention
+from bench.kernels.pair_layers import DFGNAttention, GATSelfAttention
 from tests.kernels.cases import Target
 from tests.kernels.fuse_cases import assert_same, calls
 

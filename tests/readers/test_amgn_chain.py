@@ -15,7 +15,7 @@ from amgn.graph import Schema
 from amgn.readers.amgn import chain
 from amgn.readers.amgn.reasoning import Attention
 from amgn_train.recipe import load_recipe
-from bench.chains import random_walk
+from bench.quality.chains import random_walk
 from tests import samples
 
 

@@ -11,7 +11,7 @@ from amgn_kernels.bench.timing import DEVICE
 from amgn_train.loop import Stage, Trainer
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import load_recipe
-from bench import synthetic
+from bench.model import synthetic
 
 
 def losses(precision, backend):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from amgn_kernels import fuse, fusion_report
 from amgn_kernels.bench.timing import DEVICE, free_bytes, interleave, peak_megabytes
-from bench.layer_graphs import Graph
+from bench.kernels.layer_graphs import Graph
 
 _TOLERANCE, _DRAWS = 2e-3, 3
 _MOST_BYTES = 5e9  # An original that would need more than this is not run.

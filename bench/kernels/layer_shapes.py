@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bench.layer_graphs import Graph, batch, complete, molecule, shuffled, star, uniform, with_hubs
+from bench.kernels.layer_graphs import Graph, batch, complete, molecule, shuffled, star, uniform, with_hubs
 
 
 class Shape(NamedTuple):

@@ -22,7 +22,7 @@ from amgn_train.engines.base import DTYPES
 from amgn_train.loop import Stage, Trainer
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import Recipe, load_recipe
-from bench import synthetic
+from bench.model import synthetic
 
 _TOKENS = 384  # HotpotQA's three paragraphs average a little under this.
 

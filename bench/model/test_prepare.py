@@ -30,7 +30,7 @@ def _prepare(data: str, cache: str) -> dict[str, float]:
     from amgn_train.data.prepare import Preparation
     from amgn_train.data.questions import Questions
     from amgn_train.recipe import load_recipe
-    from bench import synthetic
+    from bench.model import synthetic
 
     recipe = load_recipe("small", [f"cache_dir={cache}"])
     selector, reader = (

@@ -17,11 +17,11 @@ from torch.nn import functional as F
 
 from amgn_kernels.bench.results import Results
 from amgn_kernels.bench.timing import DEVICE
-from bench import layer_graphs, layer_shapes
-from bench.layer_cases import Form, measure, original_and_fused, pyg_arguments, pyg_layer
-from bench.layer_graphs import Graph
-from bench.layer_tables import MODES, comparisons, targets
-from bench.pair_layers import GATSelfAttention, factorised
+from bench.kernels import layer_graphs, layer_shapes
+from bench.kernels.layer_cases import Form, measure, original_and_fused, pyg_arguments, pyg_layer
+from bench.kernels.layer_graphs import Graph
+from bench.kernels.layer_tables import MODES, comparisons, targets
+from bench.kernels.pair_layers import GATSelfAttention, factorised
 
 pytest.importorskip("torch_geometric")
 
@@ -132,7 +132,7 @@ def test_other_shapes(time_layer: Timer, sweep: bool, rehearse: bool) -> None:
 
 
 def test_gat_conv_e(time_layer: Timer, graphs: dict[str, Graph], rehearse: bool) -> None:
-    from bench.reader_layers import GATConvE, edge_encoder
+    from bench.kernels.reader_layers import GATConvE, edge_encoder
 
     title, dim = ("25 nodes", 8) if rehearse else ("knowledge", 200)
     graph = graphs[title]
@@ -145,7 +145,7 @@ def test_gat_conv_e(time_layer: Timer, graphs: dict[str, Graph], rehearse: bool)
 
 @pytest.mark.parametrize("title", ["citations", "25 nodes"])
 def test_pygat(title: str, time_layer: Timer, graphs: dict[str, Graph]) -> None:
-    from bench.reader_layers import GraphAttentionLayer
+    from bench.kernels.reader_layers import GraphAttentionLayer
 
     if title not in graphs:
         pytest.skip("too large for a rehearsal")

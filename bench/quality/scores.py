@@ -26,10 +26,9 @@ from amgn.prediction import Prediction
 from amgn.readers.amgn import chain
 from amgn.saving import checkpoint
 from amgn.saving.locate import STARTER
-from amgn.utils.memory import keep_freed_memory
 from amgn.utils.progress import progress
-from bench import pooled
-from bench.chains import chain_figures
+from bench.quality import pooled
+from bench.quality.chains import chain_figures
 
 Figures = dict[str, float]
 
@@ -147,8 +146,3 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 ask_pooled(model, examples, everything, args.precision)
         else:
             compare(args.models, examples, args.precision)
-
-
-if __name__ == "__main__":
-    keep_freed_memory()
-    main()

@@ -78,7 +78,7 @@ def test_predict(benchmark: Any, results: Results, data: str, model: list[object
 def test_ask(benchmark: Any, results: Results, data: str, model: list[object], tmp_path: Path) -> None:
     from amgn.data.files import read
     from amgn.data.records import parse_unlabelled
-    from bench import pooled
+    from bench.quality import pooled
 
     examples = list(read(data, parse_unlabelled))
     paragraphs = pooled.pool(examples)

@@ -1,0 +1,1 @@
+"""Speed and memory of the ops and of the fused layers."""

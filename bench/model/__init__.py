@@ -1,0 +1,1 @@
+"""Speed and memory of training, prediction, preparation and the commands."""

@@ -1,0 +1,1 @@
+"""A model's scores, with bootstrap intervals."""

@@ -1,0 +1,5 @@
+from amgn.utils.memory import keep_freed_memory
+from bench.quality.scores import main
+
+keep_freed_memory()
+main()
