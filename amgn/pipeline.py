@@ -18,6 +18,7 @@ from amgn.features.casing import recase
 from amgn.features.tokens import PairEncoder
 from amgn.nn.encoder import load_tokenizer
 from amgn.nn.lora import merge_adapters
+from amgn.nn.packed import skip_padding
 from amgn.nn.precision import resolve, set_precision
 from amgn.prediction import Prediction
 from amgn.readers import reader_type
@@ -158,6 +159,8 @@ def for_prediction(module: Selector | Reader, device: torch.device, precision: s
     """Make a trained module predict as fast as it can, in place. Training ranks distractors with it too."""
     merge_adapters(module)
     module.to(device).eval()
+    if device.type == "cpu":
+        skip_padding(module.pretrained()[0], first_token_only=isinstance(module, Selector))
     set_precision(module.pretrained()[0], resolve(precision, module.config, device))
 
 

@@ -1,6 +1,7 @@
 """Low-rank adapters on a frozen encoder, whose own weights are then fetched by name and never saved."""
 
 import hashlib
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 from amgn.config import EncoderConfig
 from amgn.errors import UserError
 from amgn.nn.fixed import fix_key_biases
+
+_SCALE = 2
 
 
 class _Fingerprint(nn.Module):
@@ -30,6 +33,14 @@ class _Fingerprint(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
+def _adapted(layer: Any, inputs: Tensor) -> Tensor:
+    """What peft's layer computes, without its two further passes over the whole output."""
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    outputs, narrow = layer.base_layer(rows), layer.lora_A["default"](rows)
+    outputs.addmm_(_SCALE * narrow, layer.lora_B["default"].weight.T.to(outputs.dtype))
+    return outputs.view(*inputs.shape[:-1], -1)
+
+
 def add_adapters(encoder: Any, config: EncoderConfig) -> None:
     """Settle which of the encoder's weights are trained: LoRA adapters, or without a rank its own."""
     if config.adapter_rank is None:
@@ -42,7 +53,10 @@ def add_adapters(encoder: Any, config: EncoderConfig) -> None:
     whole = [value for name, value in encoder.named_parameters() if name not in frozen]
     layers = [n for n, m in encoder.named_modules() if isinstance(m, nn.Linear) and f"{n}.weight" in frozen]
     rank = config.adapter_rank
-    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=layers), encoder)
+    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=_SCALE * rank, target_modules=layers), encoder)
+    for name in layers:
+        layer = encoder.get_submodule(name)
+        layer.forward = partial(_adapted, layer)
     for parameter in whole:
         parameter.requires_grad_()
     encoder.fingerprint = _Fingerprint(config.encoder, frozen)

@@ -21,6 +21,7 @@ BATCH_SIZE = 16
 
 class Selector(Trainable):
     row_type: ClassVar[type]  # The dataclass of a training row.
+    first_token_only = True
 
     def __init__(self, config: SelectorConfig, architecture: PreTrainedConfig, *, pretrained: bool) -> None:
         super().__init__()

@@ -85,6 +85,9 @@ def test_a_model_in_format_3_gives_the_logits_that_it_gave_when_saved(format_3, 
         # The last of DFGN's outputs has its masks, padding and all. They are in its loss.
         leaves = tree_leaves(output[0] if reader.config.kind == "dfgn" else output)
         for logits, values in zip(leaves, wanted["logits"], strict=True):
+            if reader.config.kind == "cogqa" and logits is output[0].words:  # Nothing reads padding's states.
+                real = batch.passages.tokens.mask
+                logits, values = logits[real], torch.tensor(values).view_as(logits)[real].flatten().tolist()
             assert logits[logits > -1e30].tolist() == pytest.approx(values, rel=1e-4, abs=1e-4)
         loss = reader.get_submodule(part).loss(output, batch)
         assert loss.tolist() == pytest.approx(wanted["loss"], rel=1e-4, abs=1e-4)
