@@ -73,6 +73,7 @@ def _steps(results: Path, rehearse: bool, bench_args: list[str]) -> dict[str, St
         "model": Step(
             {
                 "mixed-precision training": [*_PYTEST, "tests/train/test_mixed_precision.py"],
+                "CUDA graphs": [*_PYTEST, "tests/nn/test_lstm.py"],
                 "training step and prediction": benchmarks("model/test_model"),
             },
             _absent("pydantic", "spacy", "datasets", "transformers", "peft", "tensorboard"),

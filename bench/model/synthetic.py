@@ -26,10 +26,10 @@ def architecture(recipe: str) -> RobertaConfig:
     )
 
 
-def features(count: int, length: int) -> list[Features]:
-    """Questions of `length` tokens on generated graphs."""
-    rng, question, first_sentence = np.random.default_rng(0), length // 16, GraphConfig().max_entities
-    rows = []
+def features(count: int, lengths: int | np.ndarray) -> list[Features]:
+    """Questions of so many tokens, each or all, on generated graphs."""
+    rng, first_sentence = np.random.default_rng(0), GraphConfig().max_entities
+    rows: list[Features] = []
     for padded in generate(count).numpy():
         linked = np.flatnonzero(padded.any(1))
         entities, sentences = (
@@ -38,6 +38,8 @@ def features(count: int, length: int) -> list[Features]:
         )
         real = [*range(entities), *range(first_sentence, first_sentence + sentences)]
         edges = padded[np.ix_(real, real)]
+        length = int(np.broadcast_to(lengths, count)[len(rows)])
+        question = length // 16
         bounds = np.linspace(question, length, sentences + 1).astype(int).tolist()
         starts = rng.integers(question, length - 3, entities)
         answer = int(rng.integers(question, length - 1))

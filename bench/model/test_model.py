@@ -1,7 +1,8 @@
 """A whole training step and a whole prediction, by stage. The graph is a small part of either."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Sequence
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from amgn.features.batch import Batch, collate
 from amgn.readers.amgn.config import AMGNConfig
@@ -18,13 +19,18 @@ from amgn.readers.amgn.updates import Updates
 from amgn_kernels import GroupUpdate
 from amgn_kernels.bench.results import Results
 from amgn_kernels.bench.timing import DEVICE, Run, interleave, peak_megabytes
-from amgn_train.engines.base import DTYPES
-from amgn_train.loop import Stage, Trainer
+from amgn_train.data.batches import epoch_batches
+from amgn_train.engines.base import autocast
+from amgn_train.hardware import for_device
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import Recipe, load_recipe
+from amgn_train.trainer import Stage, Trainer
 from bench.model import synthetic
+from bench.model.timeline import split_by_stage
 
-_TOKENS = 384  # HotpotQA's three paragraphs average a little under this.
+# RoBERTa's tokens in a question with its gold paragraphs and a distractor, over 1,254 of HotpotQA's.
+_DECILES = (116, 230, 264, 292, 316, 342, 368, 399, 428, 481, 512)
+_PLAIN = "whole, in a plain autocast loop"
 
 
 def _recipe_name(rehearse: bool) -> str:
@@ -51,9 +57,7 @@ def _parity(reader: AMGNReader, twin: AMGNReader, batch: Batch) -> float:
     return max(float((a - b).abs().max()) for a, b in zip(ours, theirs, strict=True))
 
 
-def _stages(
-    reader: AMGNReader, forward: Run, around: Callable[[Run], Any], *, backward: bool
-) -> dict[str, Run]:
+def _stages(reader: AMGNReader, forward: Run) -> dict[str, Run]:
     """Each stage run alone, on the inputs that it gets in `forward`."""
     stages: dict[str, list[nn.Module]] = {
         "encoder": [reader.encoder],
@@ -64,28 +68,16 @@ def _stages(
     }
     calls: dict[nn.Module, list[Any]] = {module: [] for modules in stages.values() for module in modules}
 
-    def leaf(tensor: Tensor) -> Tensor:
-        return tensor.detach().clone().requires_grad_(backward and tensor.is_floating_point())
-
     def record(module: nn.Module, args: Any, kwargs: Any) -> None:
-        calls[module].append(tree_map_only(Tensor, leaf, (args, kwargs)))
+        calls[module].append(tree_map_only(Tensor, Tensor.clone, (args, kwargs)))
 
     hooks = [module.register_forward_pre_hook(record, with_kwargs=True) for module in calls]
-    around(forward)
+    torch.no_grad()(forward)()
     for hook in hooks:
         hook.remove()
 
     def alone(modules: list[nn.Module]) -> Run:
-        def run() -> None:
-            outputs = around(
-                lambda: [module(*args, **kwargs) for module in modules for args, kwargs in calls[module]]
-            )
-            if backward:
-                tensors = [t for t in tree_leaves(outputs) if isinstance(t, Tensor) and t.requires_grad]
-                torch.autograd.backward(tensors, [torch.ones_like(tensor) for tensor in tensors])
-                reader.zero_grad()
-
-        return run
+        return torch.no_grad()(lambda: [m(*args, **kwargs) for m in modules for args, kwargs in calls[m]])
 
     return {name: alone(modules) for name, modules in stages.items()}
 
@@ -104,33 +96,64 @@ def _record(results: Results, benchmark: Any, runs: dict[str, Run], **columns: A
         )
 
 
+def _plain_loop(reader: AMGNReader, batches: list[Batch], recipe: Recipe) -> Run:
+    """What one would write by hand: whole batches under autocast, and the fused AdamW."""
+    optimizer = torch.optim.AdamW(reader.train().parameters(), lr=0.0, fused=True)
+
+    def run() -> None:
+        for batch in batches:
+            inputs = tree_map_only(Tensor, lambda tensor: tensor.to(DEVICE), batch)
+            with autocast(DEVICE, recipe.precision):
+                output = reader(inputs)
+            loss = reader.loss(output, inputs).mean()
+            loss.backward()
+            nn.utils.clip_grad_norm_(reader.parameters(), recipe.max_grad_norm, foreach=True)
+            optimizer.step()
+            optimizer.zero_grad()
+            loss.item()
+
+    return run
+
+
 def test_training_step(benchmark: Any, results: Results, rehearse: bool) -> None:
+    """Both loops take the same batches, grouped by length and already built."""
     name = _recipe_name(rehearse)
-    size = 32 if name == "paper" else 4
-    recipe = load_recipe(name, [f"micro_batch_size={size}", f"reader_training.batch_size={size}"])
-    batch = collate(synthetic.features(size, 64 if rehearse else _TOKENS), recipe.graph, DEVICE)
+    size, steps = (32, 8) if name == "paper" else (4, 2)
+    recipe = for_device(load_recipe(name, [f"reader_training.batch_size={size}"]), DEVICE)
+    quantiles = (np.arange(size * steps) + 0.5) / (size * steps)
+    lengths = np.interp(quantiles, np.linspace(0, 1, 11), _DECILES).astype(int) // (4 if rehearse else 1)
+    rows = synthetic.features(len(lengths), lengths)
+    groups = epoch_batches(lengths, size, seed=0, epoch=0)
+
+    def load(indices: Sequence[int]) -> Batch:
+        return collate([rows[i] for i in indices], recipe.graph, torch.device("cpu"))
+
     reader = _untrained(recipe, name)
-    twin = _on_the_reference(reader)
-    error = _parity(reader, twin, batch)
+    plain = copy.deepcopy(reader)
+    trainer = Trainer(Stage("reader", reader, recipe.reader_training, lengths, load), recipe, Ranks(DEVICE))
+    # Checked as the trainer has set it up, against the plain model on the reference op.
+    error = _parity(reader, _on_the_reference(plain), collate(rows[:size], recipe.graph, DEVICE))
+    reader.train()
+    loaded = [trainer.load(group) for group in groups]
 
-    def step(model: AMGNReader) -> Run:
-        stage = Stage("reader", model, recipe.reader_training, np.zeros(size), lambda _: batch)
-        trainer = Trainer(stage, recipe, Ranks(DEVICE))
-        return lambda: trainer.step(0, range(size), rate=0.0)
+    def ours() -> None:
+        for number, passes in enumerate(loaded):
+            trainer.step(number, passes, rate=0.0)
+        trainer.read_losses()
 
-    runs = {"whole": step(reader), "whole, with the reference op": step(twin)}
-    autocast = torch.autocast(DEVICE.type, DTYPES[recipe.precision], enabled=recipe.precision != "fp32")
-    runs |= _stages(reader, lambda: reader(batch), autocast(lambda run: run()), backward=True)
-    _record(
-        results,
-        benchmark,
-        runs,
-        work="training step",
-        recipe=name,
-        questions=size,
-        dtype=recipe.precision,
-        error=error,
-    )
+    runs = {"whole": ours, _PLAIN: _plain_loop(plain, [load(group.tolist()) for group in groups], recipe)}
+    timings = interleave(runs, benchmark, budget=0 if rehearse else 10.0)
+    whole, stages = timings["whole"].ms, split_by_stage(reader, ours)
+    shares = {stage: taken / sum(stages.values()) for stage, taken in stages.items()}
+    columns = {"work": "training step", "recipe": name, "questions": size, "dtype": recipe.precision}
+    add = partial(results.add, "model", **columns, error=error)
+    for stage, (ms, spread) in timings.items():
+        add(stage=stage, ms=ms / steps, spread=spread, share=ms / whole, peak_mb=peak_megabytes(runs[stage]))
+    for stage, share in shares.items():
+        add(stage=stage, ms=share * whole / steps, share=share)
+    if name == "paper":
+        results.at_least("training step against a plain autocast loop", timings[_PLAIN].ms / whole, 1.5)
+        results.at_most("share of a training step outside the encoder", 1 - shares["encoder"], 0.15)
 
 
 def test_prediction(benchmark: Any, results: Results, rehearse: bool, request: pytest.FixtureRequest) -> None:
@@ -177,7 +200,7 @@ def test_prediction(benchmark: Any, results: Results, rehearse: bool, request: p
         "whole": lambda: list(pipeline.predict(examples)),
         "selector": lambda: pipeline.select(examples),
         "tokens, mentions and graph": lambda: list(map(featurize, examples, chosen)),
-        **_stages(reader, lambda: reader(batch), torch.no_grad()(lambda run: run()), backward=False),
+        **_stages(reader, lambda: reader(batch)),
         "decoding": lambda: list(map(reader.interpret, examples, selections, rows, outputs, traces)),
     }
     _record(

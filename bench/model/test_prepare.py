@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 from amgn_kernels.bench.results import Results
+from amgn_kernels.bench.timing import DEVICE, Run, interleave
 
 
 def _repeat(source: str, copies: int, target: Path) -> None:
@@ -88,6 +90,42 @@ def test_preparation(
     results.at_most("preparation time at ten times the data", ten["seconds"] / one["seconds"], 11)
     results.at_most("preparation memory at ten times the data", ten["peak_mb"] / one["peak_mb"], 1.5)
     results.at_most("padding", max(one["selector_padding"], one["reader_padding"]), 0.1)
+
+
+def test_tagger(benchmark: Any, results: Results, request: pytest.FixtureRequest) -> None:
+    """The paper's tagger, beside transformers' pipeline in float32 at its best batch size."""
+    if not request.config.getoption("data"):
+        pytest.skip("needs --data, for its sentences")
+    from transformers import TokenClassificationPipeline
+
+    from amgn.data.files import read
+    from amgn.data.records import parse_unlabelled
+    from amgn.pipeline import place_tagger
+    from amgn.text.hub_tagger import HubTagger
+    from amgn.utils.pretrained import load_tokenizer
+
+    name, examples = "dslim/bert-base-NER", read(request.config.getoption("data"), parse_unlabelled, limit=10)
+    texts = sorted((s.strip() for e in examples for p in e.paragraphs[:3] for s in p.sentences), key=len)
+    ours = HubTagger(name)
+    place_tagger(ours, DEVICE)
+    theirs = TokenClassificationPipeline(
+        model=HubTagger(name).model,
+        tokenizer=load_tokenizer(name),
+        aggregation_strategy="first",
+        device=DEVICE,
+    )
+    expected = {(i, e["start"], e["end"]) for i, found in enumerate(theirs(texts)) for e in found}
+    found = {(i, *span) for i, spans in enumerate(ours.tag(texts)) for span in spans}
+    agreement = 2 * len(found & expected) / (len(found) + len(expected))
+    assert agreement > 0.97
+    runs: dict[str, Run] = {"amgn": partial(ours.tag, texts)}
+    runs |= {f"pipeline, batch {size}": partial(theirs, texts, batch_size=size) for size in (1, 16)}
+    timings, words = interleave(runs, benchmark), sum(len(text.split()) for text in texts)
+    for contender, timing in timings.items():
+        speed = 1e3 * words / timing.ms
+        results.add("tagger", contender=contender, words_per_second=speed, agreement=agreement)
+    ratio = timings["pipeline, batch 1"].ms / timings["amgn"].ms
+    results.at_least("tagger against one sentence at a time", ratio, 3)
 
 
 if __name__ == "__main__":

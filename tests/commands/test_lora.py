@@ -8,7 +8,7 @@ from amgn import Pipeline
 from amgn.errors import UserError
 from amgn.features.batch import collate
 from amgn.saving import checkpoint
-from amgn_train import loop
+from amgn_train import trainer
 from amgn_train.recipe import load_recipe
 from tests import samples
 
@@ -46,7 +46,7 @@ def test_only_what_was_learnt_is_saved_and_merging_keeps_the_logits(adapted):
 
 def test_resuming_recomputing_and_sharing_the_selector_change_nothing(adapted, monkeypatch):
     run, model, _ = adapted
-    step = loop.Trainer.step
+    step = trainer.Trainer.step
 
     def stopping(self, number, *args, **kwargs):
         if number == 3:
@@ -54,7 +54,7 @@ def test_resuming_recomputing_and_sharing_the_selector_change_nothing(adapted, m
         return step(self, number, *args, **kwargs)
 
     with monkeypatch.context() as patch:
-        patch.setattr(loop.Trainer, "step", stopping)
+        patch.setattr(trainer.Trainer, "step", stopping)
         run("resumed", fails="the disk is full")
     for out in (run("resumed", "gradient_checkpointing=true"), run("shared", f"selector_from={model}")):
         found, expected = (load_file(folder / "model.safetensors") for folder in (out, model))

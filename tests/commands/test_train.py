@@ -2,6 +2,8 @@ import json
 import resource
 import shutil
 import socket
+import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,8 +11,12 @@ from filelock import FileLock
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import amgn_train
 from amgn import Pipeline
-from amgn_train import folder, loop
+from amgn.data.submission import Submission
+from amgn.errors import UserError
+from amgn_train import checkpoints, folder, trainer
+from amgn_train.dev import DevSet
 from tests import samples
 from tests.data.test_layouts import LAYOUTS, SQUAD
 
@@ -31,11 +37,22 @@ def contents(path):
 @pytest.fixture(scope="module")
 def finished(train, tmp_path_factory):
     out = tmp_path_factory.mktemp("finished")
-    return out, train("--out", out, "--dev", samples.DEV)
+    return out, train("--out", out)
 
 
-def test_a_run_reports_progress_curves_and_scores(finished):
-    out, result = finished
+def curve(out, stage, tag):
+    return {
+        event.step: event.value for event in EventAccumulator(str(out / "logs" / stage)).Reload().Scalars(tag)
+    }
+
+
+def test_a_run_reports_progress_curves_and_scores(train, tmp_path):
+    out = tmp_path
+    result = train("--out", out, "--dev", samples.DEV)
+    scores, dev = json.loads(result.stdout), curve(out, "reader", "dev/joint_f1")
+    assert list(dev) == [2, 4, 6, 8] and scores["joint_f1"] == pytest.approx(max(dev.values()))
+    selected = curve(out, "selector", "dev/gold_paragraphs_selected")
+    assert len(selected) == 4 and scores["gold_paragraphs_selected"] == pytest.approx(max(selected.values()))
     assert all(text in result.stderr for text in ("examples/s", "left, loss", "dropped:"))
     assert json.loads(result.stdout) == json.loads((out / "dev_scores.json").read_text())
     assert [event.step for event in EventAccumulator(str(out / "logs/reader")).Reload().Scalars("loss")] == [
@@ -45,8 +62,8 @@ def test_a_run_reports_progress_curves_and_scores(finished):
     assert not (out / "checkpoints").exists()
 
 
-def stop_at_step_7(train, out, stage):
-    step = loop.Trainer.step
+def stop_at_step_7(train, out, stage, *arguments):
+    step = trainer.Trainer.step
 
     def stopping(self, number, *args, **kwargs):
         if (self._stage.name, number) == (stage, 7):
@@ -54,8 +71,8 @@ def stop_at_step_7(train, out, stage):
         return step(self, number, *args, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loop.Trainer, "step", stopping)
-        train("--out", out, "--set", "checkpoint_steps=2", fails="the disk is full")
+        patch.setattr(trainer.Trainer, "step", stopping)
+        train("--out", out, "--set", "checkpoint_steps=2", *arguments, fails="the disk is full")
 
 
 @pytest.mark.parametrize("stage", ["selector", "reader"])
@@ -112,7 +129,7 @@ def test_a_job_that_waited_for_the_folder_does_not_train_again(train, finished, 
         return claim(self)
 
     monkeypatch.setattr(folder.RunFolder, "claim", the_other_job_finishes_first)
-    monkeypatch.setattr(loop.Trainer, "step", lambda *_, **__: pytest.fail("it trained again"))
+    monkeypatch.setattr(trainer.Trainer, "step", lambda *_, **__: pytest.fail("it trained again"))
     assert "already finished" in train("--out", tmp_path).stderr
 
 
@@ -213,3 +230,81 @@ def test_a_finished_selector_can_be_shared(train, finished, tmp_path):
     assert_same_weights(tmp_path, finished[0], "selector.")
     predictions = Pipeline.from_pretrained(tmp_path).predict(samples.examples(samples.DEV))
     assert [len(prediction.paragraphs) for prediction in predictions] == [2] * 5
+
+
+def test_the_best_weights_are_saved_also_by_a_run_that_was_stopped_after_them(train, tmp_path, monkeypatch):
+    seen, marks = [], iter([0.1, 0.9, 0.3, 0.2, 0.9])
+
+    def score(self, model):
+        seen.append(load_file(model / "model.safetensors"))
+        return Submission({}, {}), {"f1": next(marks)}
+
+    monkeypatch.setattr(DevSet, "score_model", score)
+    arguments = "--dev", samples.DEV, "--set", "selector_training.max_steps=1"
+    stop_at_step_7(train, tmp_path, "reader", *arguments)
+    assert "reader: keeping the weights of step 4" in train("--out", tmp_path, *arguments).stderr
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), seen[1], rtol=0, atol=0)
+    assert not torch.equal(*(seen[i]["reader.cascade.type_head.bias"] for i in (1, 3)))
+    assert list(curve(tmp_path, "reader", "dev/f1")) == [2, 4, 6, 8]
+
+
+def test_python_trains_as_the_command_does_and_returns_the_scores(finished, tmp_path):
+    options = {"recipe": "tiny", "train": Path(samples.TRAIN), "dev": samples.DEV}
+    # Scored only at its end, a stage keeps its last weights.
+    scores = amgn_train.train(tmp_path, **options, settings={"eval_steps": 100, "prefetch": True})
+    assert scores == json.loads((tmp_path / "dev_scores.json").read_text()) and scores["questions"] == 5
+    assert_same_weights(tmp_path, finished[0])
+    with pytest.raises(UserError, match=r"reader.hops is 2 there and 1 here"):
+        amgn_train.train(tmp_path, **options, settings={"reader.hops": 1})
+
+
+def test_init_goes_on_from_a_finished_model(finished, tmp_path):
+    source, out = finished[0], tmp_path / "out"
+    options = {"init": source, "train": samples.DEV}
+    for setting, cause in (("reader.node_dim=8", "does not fit"), ("reader.kind=qfe", "cannot change")):
+        with pytest.raises(UserError, match=cause):
+            amgn_train.train(out, **options, settings=[setting])
+    assert not out.exists()
+    settings = {
+        f"{stage}_training": {"max_steps": 1, "learning_rate": 1e-4} for stage in ("selector", "reader")
+    }
+    assert amgn_train.train(out, **options, settings=settings) is None
+    for name in ("config.json", "reader/tokenizer.json"):
+        assert json.loads((out / name).read_text()) == json.loads((source / name).read_text())
+    assert json.loads((out / "run.json").read_text())["reader_training"]["batch_size"] == 4
+    before, after = (load_file(model / "model.safetensors") for model in (source, out))
+    for stage in ("selector.", "reader."):  # One step of Adam moves no weight by more than its rate.
+        assert 5e-5 < max((after[k] - before[k]).abs().max() for k in before if k.startswith(stage)) < 2e-4
+    with pytest.raises(UserError, match="different run"):
+        amgn_train.train(source, **options)
+
+
+def test_checkpoints_go_by_time_and_training_goes_on_while_one_is_written(
+    train, finished, tmp_path, monkeypatch
+):
+    save, step, stepped = checkpoints.save_tensors, trainer.Trainer.step, threading.Event()
+
+    def slow_save(path, *content):
+        if path.stem.endswith("006"):
+            assert stepped.wait(60), "training waited for the disk"
+        save(path, *content)
+
+    def note_step_7(self, number, *args, **kwargs):
+        step(self, number, *args, **kwargs)
+        if number == 6:
+            stepped.set()
+            raise OSError("stopped")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "save_tensors", slow_save)
+        patch.setattr(trainer.Trainer, "step", note_step_7)
+        train("--out", tmp_path, "--set", "checkpoint_minutes=1e-9", fails="stopped")
+    # The seventh step changed the weights before the sixth's were written.
+    assert "resuming after step 6" in train("--out", tmp_path).stderr
+    assert_same_weights(tmp_path, finished[0])
+
+
+def test_a_loss_that_was_not_finite_between_log_lines_ends_the_run_before_a_checkpoint(train, tmp_path):
+    settings = "selector_training.learning_rate=1e30", "log_steps=50", "checkpoint_steps=5"
+    train("--out", tmp_path, *(part for s in settings for part in ("--set", s)), fails="at step 2. Lower")
+    assert not list(tmp_path.rglob("*.safetensors"))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from amgn.features.tokens import PairEncoder
-from amgn_train.loop import Stage
+from amgn_train.trainer import Stage
 from tests import samples
 
 

@@ -8,9 +8,9 @@ from amgn.features.batch import collate
 from amgn.readers.amgn.model import AMGNReader
 from amgn_kernels import GroupUpdate
 from amgn_kernels.bench.timing import DEVICE
-from amgn_train.loop import Stage, Trainer
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import load_recipe
+from amgn_train.trainer import Stage, Trainer
 from bench.model import synthetic
 
 
@@ -23,11 +23,13 @@ def losses(precision, backend):
     for module in reader.modules():
         if isinstance(module, GroupUpdate):
             module.backend = backend
-    batch = collate(synthetic.features(4, 48), recipe.graph, DEVICE)
+    batch = collate(synthetic.features(4, 48), recipe.graph, torch.device("cpu"))
     trainer = Trainer(
         Stage("reader", reader, recipe.reader_training, np.zeros(4), lambda _: batch), recipe, Ranks(DEVICE)
     )
-    return [trainer.step(step, range(4), rate=0.5) for step in range(12)]
+    for step in range(12):
+        trainer.step(step, trainer.load(range(4)), rate=0.5)
+    return trainer.read_losses()
 
 
 @pytest.fixture(scope="module")

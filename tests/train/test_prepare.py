@@ -4,6 +4,8 @@ import pytest
 
 from amgn.errors import UserError
 from amgn.features.featurize import Featurizer
+from amgn.text.hub_tagger import HubTagger
+from amgn_train.data import tagging
 from amgn_train.data.prepare import Preparation
 from amgn_train.data.questions import Questions
 from amgn_train.recipe import load_recipe
@@ -18,9 +20,9 @@ def prepared(tmp_path):
         recipe = load_recipe("tiny", [f"cache_dir={tmp_path / cache}", *settings])
         tokenizer = samples.tokenizer().backend_tokenizer
         chosen = [(example.gold() + example.distractors())[:paragraphs] for example in questions]
-        return Preparation(questions, recipe).features(
-            samples.reader(recipe).dataset_spec("", tokenizer), tokenizer, chosen
-        )
+        reader = samples.reader(recipe)
+        spec = reader.dataset_spec("", tokenizer)
+        return Preparation(questions, recipe).features(spec, tokenizer, chosen, tagger=reader.tagger)
 
     return prepared
 
@@ -74,3 +76,24 @@ def test_a_workers_failure_is_raised_and_leaves_no_table(prepared, tmp_path, mon
     with pytest.raises(error, match="the cause"):
         prepared("workers=2", records=samples.records() * 11)
     assert [path for path in (tmp_path / "cache").iterdir() if path.suffix != ".lock"] == []
+
+
+def test_no_text_is_tagged_twice_even_after_a_stop_or_with_other_paragraphs(prepared, tmp_path, monkeypatch):
+    setting, tag, tagged = f"graph.mentions={samples.save_tagger(tmp_path / 'tagger')}", HubTagger.tag, []
+    monkeypatch.setattr(tagging, "CPU_CHUNK", 500)
+    expected = prepared(setting, cache="other").table
+
+    def stop_once(self, texts):
+        tagged.append(None if len(tagged) == 2 else texts)
+        if tagged[-1] is None:
+            raise KeyboardInterrupt
+        return tag(self, texts)
+
+    monkeypatch.setattr(HubTagger, "tag", stop_once)
+    with pytest.raises(KeyboardInterrupt):
+        prepared(setting)
+    assert prepared(setting).table.equals(expected)
+    texts = [text for chunk in tagged for text in chunk or ()]
+    assert len(tagged) > 4 and len(texts) == len(set(texts))
+    tagged.clear()
+    assert any(row.entity_start for row in prepared(setting, paragraphs=2).take(range(13))) and not tagged

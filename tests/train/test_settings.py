@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from amgn.errors import UserError
 from amgn.saving.locate import STARTER
 from amgn_train.data.batches import BatchOrder, accumulation_steps, epoch_batches, micro_batches
+from amgn_train.hardware import for_device
 from amgn_train.optimizers import BertAdam, build_optimizer, optimizer_class, rate_factor
 from amgn_train.recipe import load_recipe
 from tests import samples
@@ -100,6 +101,41 @@ def test_apex_must_be_nvidias(monkeypatch, installed):
     monkeypatch.setitem(sys.modules, "apex", installed)
     with pytest.raises(UserError, match="NVIDIA's apex"):
         optimizer_class(load_recipe("tiny", ["optimizer=apex"]), samples.CPU)
+
+
+def test_apex_without_its_cuda_extensions_is_refused_at_once(monkeypatch):
+    def fused_adam(_):
+        raise RuntimeError("apex.optimizers.FusedAdam requires cuda extensions")
+
+    monkeypatch.setitem(sys.modules, "apex.optimizers", types.SimpleNamespace(FusedAdam=fused_adam))
+    with pytest.raises(UserError, match="built with its CUDA extensions"):
+        optimizer_class(load_recipe("tiny", ["optimizer=apex"]), torch.device("cuda"))
+
+
+def test_init_takes_the_models_settings_and_needs_no_recipe():
+    recipe, starter = (
+        load_recipe(None, {"reader_training.epochs": 2}, init="@starter"),
+        load_recipe("starter"),
+    )
+    assert recipe.init == STARTER and recipe.reader_training.epochs == 2
+    assert load_recipe(None, init="@starter") == starter.model_copy(update={"init": STARTER})
+    assert load_recipe("starter-wide", init="@starter").selector.top_k == 5
+    with pytest.raises(UserError, match=r"selector.encoder cannot change"):
+        load_recipe("paper", init="@starter")
+    with pytest.raises(UserError, match="pass --recipe"):
+        load_recipe(None)
+
+
+@pytest.mark.parametrize(
+    ("features", "precision"), [({"avx2": True}, "fp32"), ({"avx512_bf16": True}, "bf16")]
+)
+def test_the_starter_trains_in_bf16_only_where_the_processor_has_it(monkeypatch, features, precision):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    recipe = for_device(load_recipe("starter"), samples.CPU)
+    assert recipe.precision == precision and not (recipe.int8_backward and precision == "bf16")
+    assert not for_device(load_recipe("starter", ["precision=fp32"]), samples.CPU).int8_backward
+    with pytest.raises(UserError, match="int8_backward needs"):
+        for_device(load_recipe("paper", ["int8_backward=true"]), samples.CPU)
 
 
 def test_bertadam_has_no_bias_correction():

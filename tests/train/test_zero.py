@@ -1,23 +1,38 @@
 """Real DeepSpeed on two CPU ranks over loopback. zero_jobs.py runs the jobs."""
 
+import copy
 import json
 import os
 import socket
 import subprocess
 import sys
-from functools import partial
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from filelock import FileLock
+from pyarrow import feather
 from safetensors.torch import load_file
+from torch.nn import functional as F
 
 from amgn.errors import UserError
+from amgn.nn.packed import skip_padding
+from amgn_train.engines.base import DTYPES, INITIAL_LOSS_SCALE
+from amgn_train.optimizers import build_optimizer
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import load_recipe
 from tests import samples
+from tests.train.stages import reader_stage
 
 pytest.importorskip("deepspeed")
+
+from deepspeed.runtime.zero.linear import zero3_linear_wrap
 
 from amgn_train.engines import zero
 from tests.train import zero_jobs as jobs
@@ -26,19 +41,32 @@ pytestmark = pytest.mark.xdist_group("deepspeed")
 ALONE = Ranks(samples.CPU)
 
 
-def launch(*command):
+def start(*command, **variables):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {
         "GLOO_SOCKET_IFNAME": "lo",
         "DS_ACCELERATOR": "cpu",
         "OMP_NUM_THREADS": "1",
         "PATH": path,
+        **variables,
     }
     environment |= {"CUDA_VISIBLE_DEVICES": ""} if torch.cuda.is_available() else {}
     command = [sys.executable, "-m", *map(str, command)]
-    return subprocess.run(
-        command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=900
+    return subprocess.Popen(
+        command, env=environment, cwd=Path(__file__).parents[2], stderr=subprocess.PIPE, text=True
     )
+
+
+def finish(process):
+    try:
+        stderr = process.communicate(timeout=900)[1]
+    finally:
+        process.terminate()
+    return subprocess.CompletedProcess(process.args, process.returncode, stderr=stderr)
+
+
+def launch(*command):
+    return finish(start(*command))
 
 
 @pytest.fixture(scope="module")
@@ -50,8 +78,10 @@ def folder(tmp_path_factory):
     }
     (folder / "deepspeed.json").write_text(json.dumps(own))
     samples.save_encoder(folder / "encoder")
+    samples.save_tagger(folder / "tagger")
+    (folder / "caches").mkdir()
     jobs.train(jobs.ADAM, ALONE, save=folder / "halfway-alone")
-    done = launch("tests.train.zero_jobs", folder)
+    done = finish(start("tests.train.zero_jobs", folder, AMGN_CACHE=str(folder / "caches/shared")))
     assert done.returncode == 0, done.stderr[-6000:]
     return folder
 
@@ -69,19 +99,48 @@ def test_each_readers_parts_match_one_process(folder, kind, part, stage, precisi
     assert_matches_one_process(result, [f"reader.kind={kind}"], precision, part)
 
 
+@cache
+def in_one_process(settings, part):
+    return jobs.train([*jobs.PLAIN, *settings], ALONE, part=part)
+
+
+@cache
+@mock.patch.object(F, "linear", zero3_linear_wrap)
+def by_hand_in_half(settings, part, precision):
+    """Half-precision passes over the two ranks' micro-batches, and SGD on float32 copies of the weights."""
+    recipe = load_recipe("tiny", [*jobs.PLAIN, *settings])
+    stage, scale = reader_stage(recipe, part), INITIAL_LOSS_SCALE if precision == "fp16" else 1
+    exact = stage.model.train()
+    for encoder in exact.pretrained()[:1]:
+        skip_padding(encoder)  # As in training, so that both round alike.
+    optimizer = build_optimizer(exact, recipe, recipe.reader_training, samples.CPU)
+    start = {name: value.detach().clone() for name, value in exact.named_parameters()}
+    for step, batch in enumerate(jobs.BATCHES, 1):
+        half = copy.deepcopy(exact).to(DTYPES[precision])
+        for rank, share in enumerate(np.array_split(batch, 2)):
+            if len(share):
+                torch.manual_seed(int(np.random.SeedSequence([0, step, rank]).generate_state(1)[0]))
+                inputs = stage.load(share.tolist())
+                (half.loss(half(inputs), inputs).sum() * (1 / len(batch)) * scale).backward()
+        for parameter, rounded in zip(exact.parameters(), half.parameters(), strict=True):
+            parameter.grad = rounded.grad.float() / scale
+        optimizer.step()
+    return start, {name: value.detach() for name, value in exact.named_parameters()}
+
+
 def assert_matches_one_process(result, settings, precision, part=""):
-    train = partial(jobs.train, [*jobs.PLAIN, *settings], ALONE, part=part)
-    expected, found = train(), load_file(result)
+    expected, found = in_one_process(tuple(settings), part), load_file(result)
     if precision not in ("bf16", "fp16"):
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
         return
-    torch.testing.assert_close(found.pop("losses"), expected.pop("losses"), rtol=0.01, atol=0)
+    torch.testing.assert_close(found["losses"], expected["losses"], rtol=0.01, atol=0)
+    start, baseline = by_hand_in_half(tuple(settings), part, precision)
     moved, error = (
-        torch.cat([(other[key] - expected[key]).flatten() for key in found]).norm()
-        for other in (train(batches=[]), found)
+        torch.cat([(other[key] - baseline[key]).flatten() for key in baseline]).norm()
+        for other in (start, found)
     )
-    # Rounding flips ReLUs and maxima. A wrong gradient scale would give 0.5 or more.
-    assert error < (0.3 if precision == "bf16" else 0.15) * moved
+    # Stage 3 rounds its gradients differently, which flips ReLUs and maxima. A wrong scale would give 0.5.
+    assert error <= (0.1 if result.stem.endswith("-3") else 0.01) * moved
 
 
 def test_a_reader_of_two_parts_is_the_same_from_two_ranks(folder):
@@ -124,15 +183,54 @@ def test_ten_sigkills_change_nothing(folder):
     assert not [*(folder / "killed").rglob("*.partial"), *(folder / "killed").rglob("step-*")]
 
 
-def launcher(name, *arguments):
+def free_address():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        address = "--master_addr", "127.0.0.1", "--master_port", probe.getsockname()[1]
-    start = {
+        return "--master_addr", "127.0.0.1", "--master_port", probe.getsockname()[1]
+
+
+def test_two_nodes_with_their_own_caches_and_one_delayed_end_with_the_weights_of_one_node(folder):
+    caches, address = [folder / f"caches/{node}" for node in (0, 1)], free_address()
+    caches[1].mkdir()
+    command = "-m", "amgn_train", *jobs.arguments(folder / "two-nodes", *jobs.tagged(folder))
+    tables = {path.name for path in (folder / "caches/shared").glob("pairs-*.arrow")}
+    with ExitStack() as held:
+        # The second node cannot prepare its pairs until the first has been waiting with its own.
+        for name in tables:
+            held.enter_context(FileLock((caches[1] / name).with_suffix(".lock")))
+        nodes = [
+            start(
+                *("torch.distributed.run", "--nnodes", 2, "--node_rank", node, *address, *command),
+                AMGN_CACHE=str(cache),
+            )
+            for node, cache in enumerate(caches)
+        ]
+        while not list(caches[0].glob("pairs-*.arrow")) and all(node.poll() is None for node in nodes):
+            time.sleep(0.1)
+        time.sleep(1)
+        was_delayed = not list(caches[1].glob("pairs-*.arrow"))
+    for done in ThreadPoolExecutor().map(finish, nodes):
+        assert done.returncode == 0, done.stderr[-6000:]
+    two, one = (load_file(folder / run / "model.safetensors") for run in ("two-nodes", "one-node"))
+    torch.testing.assert_close(two, one, rtol=0, atol=1e-6)
+    first, second = (
+        {
+            text
+            for path in cache.glob("mentions-*/*.arrow")
+            for text in feather.read_table(path)["text"].to_pylist()
+        }
+        for cache in caches
+    )
+    assert was_delayed and first and not first & second and abs(len(first) - len(second)) <= 1
+
+
+def launcher(name, *arguments):
+    address = free_address()
+    program = {
         "deepspeed": ["deepspeed.launcher.runner", "--num_gpus", 2, *address, "--module"],
         "torchrun": ["torch.distributed.run", "--nproc_per_node", 2, *address, "-m"],
     }[name]
-    return launch(*start, "amgn_train", "--recipe", "tiny", "--train", samples.TRAIN, *arguments)
+    return launch(*program, "amgn_train", "--recipe", "tiny", "--train", samples.TRAIN, *arguments)
 
 
 def test_the_deepspeed_launcher_trains_and_scores_each_dev_question_once(folder):
@@ -140,7 +238,17 @@ def test_the_deepspeed_launcher_trains_and_scores_each_dev_question_once(folder)
 
     out = folder / "launched"
     done = launcher(
-        "deepspeed", "--dev", samples.DEV, "--out", out, "--set", "zero_stage=3", "--set", "precision=bf16"
+        "deepspeed",
+        "--dev",
+        samples.DEV,
+        "--out",
+        out,
+        "--set",
+        "zero_stage=3",
+        "--set",
+        "precision=bf16",
+        "--set",
+        "eval_steps=6",
     )
     assert done.returncode == 0, done.stderr[-6000:]
     assert json.loads((out / "dev_scores.json").read_text())["questions"] == 5
@@ -152,7 +260,8 @@ def test_the_deepspeed_launcher_trains_and_scores_each_dev_question_once(folder)
 
 def test_divergence_under_torchrun_ends_the_job_with_its_cause(folder):
     out = folder / "diverged"
-    done = launcher("torchrun", "--out", out, "--set", "reader_training.learning_rate=1e30")
+    settings = "reader_training.learning_rate=1e30", "selector_training.max_steps=1", "log_steps=5"
+    done = launcher("torchrun", "--out", out, *(part for s in settings for part in ("--set", s)))
     assert done.returncode != 0 and "error: the reader's loss is nan at step 2" in done.stderr
     assert (out / "checkpoints/selector.safetensors").exists() and not (out / "config.json").exists()
 

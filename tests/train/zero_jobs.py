@@ -15,14 +15,16 @@ from pathlib import Path
 
 import deepspeed
 import torch
+from deepspeed.runtime.zero.linear import zero3_linear_wrap
 from safetensors.torch import save_file
 
 from amgn.readers import READERS, reader_type
+from amgn.saving.checkpoint import save_tensors
 from amgn_train import cli
 from amgn_train.checkpoints import restore_weights
-from amgn_train.loop import Trainer
 from amgn_train.ranks import join
 from amgn_train.recipe import load_recipe
+from amgn_train.trainer import Trainer
 from tests import samples
 from tests.train.stages import reader_stage, selector_stage
 
@@ -83,13 +85,14 @@ def train(settings, ranks, batches=BATCHES, resume=None, save=None, part=""):
         restore_weights(stage.model, resume)
     trainer = Trainer(stage, recipe, ranks)
     done = trainer.state.restore(resume) if resume else 0
-    losses = []
     for step, batch in enumerate(batches[done:], done + 1):
-        losses.append(trainer.step(step, batch, 1.0))
+        trainer.step(step, trainer.load(batch), 1.0)
         if save and step == 2:
-            trainer.state.save(save, step)
+            snapshot = trainer.state.snapshot(step)
+            if ranks.is_main:
+                save_tensors(save, *snapshot)
             ranks.wait()
-    result = trainer.state.weights() | {"losses": torch.tensor(losses)}
+    result = trainer.state.weights() | {"losses": torch.tensor(trainer.read_losses())}
     trainer.state.engine.close()
     return result
 
@@ -97,6 +100,8 @@ def train(settings, ranks, batches=BATCHES, resume=None, save=None, part=""):
 def parity(folder):
     # DeepSpeed allows fp16 only on CPUs that have it in hardware. Its code paths are the same without.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    # ZeRO-3 puts this in for good, and it rounds differently. So every job has it, as their baseline does.
+    torch.nn.functional.linear = zero3_linear_wrap
     with join(load_recipe("tiny")) as ranks:
 
         def keep(name, result):
@@ -115,10 +120,20 @@ def parity(folder):
         keep("from-one-process", train([*ADAM, "zero_stage=3"], ranks, resume=folder / "halfway-alone"))
 
 
-def command(out, *settings):
+def arguments(out, *settings):
     settings = ["checkpoint_steps=1", "optimizer=bertadam", "reader_training.epochs=4", *settings]
-    arguments = ["--recipe", "tiny", "--train", samples.TRAIN, "--out", str(out)]
-    cli.app([*arguments, *(part for setting in settings for part in ("--set", setting))])
+    fixed = ["--recipe", "tiny", "--train", samples.TRAIN, "--out", str(out)]
+    return [*fixed, *(part for setting in settings for part in ("--set", setting))]
+
+
+def command(out, *settings):
+    cli.app(arguments(out, *settings))
+
+
+def tagged(folder):
+    """Settings of a short run in which the ranks share out tagging and scoring."""
+    steps = [f"{stage}_training.max_steps=2" for stage in ("selector", "reader")]
+    return [*steps, f"graph.mentions=hf:{folder}/tagger", f"dev={samples.DEV}"]
 
 
 def start(job, *args):
@@ -189,6 +204,7 @@ if __name__ == "__main__":
     samples.features()
     finish(start(parity, folder))
     finish(start(command, folder / "two-parts", *TWO_PARTS, "zero_stage=3"))
+    finish(start(command, folder / "one-node", *tagged(folder)))
     finish(start(command, folder / "uninterrupted"))
     (folder / "kills.json").write_text(json.dumps(kill_ten_times(folder / "killed")))
     finish(start(command, folder / "killed"))

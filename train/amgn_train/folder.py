@@ -17,7 +17,7 @@ from amgn.utils.json_text import load_object
 from amgn_train.recipe import RUN, flatten
 
 _LOCK = ".lock"
-LOCK_SECONDS = 5  # Time for a killed job to let go.
+LOCK_SECONDS = 10  # Time for a killed job to let go. Its workers take up to five seconds to notice.
 
 # Values that the packaged recipes of version 0.3 gave. A run that recorded one goes on with today's default.
 _FORMER_DEFAULTS = {"reader.max_answer_tokens": (16, 24)}

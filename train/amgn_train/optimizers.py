@@ -50,6 +50,13 @@ def optimizer_class(recipe: Recipe, device: torch.device) -> Callable[[Any], tor
         ) from None
     if device.type != "cuda" or recipe.offload_optimizer:
         raise UserError("optimizer=apex runs only on a GPU, and without offload_optimizer")
+    try:
+        FusedAdam([nn.Parameter(torch.zeros(1))])
+    except (RuntimeError, ImportError) as error:
+        raise UserError(
+            f"optimizer=apex needs apex built with its CUDA extensions ({error}). "
+            "optimizer=bertadam computes the same updates."
+        ) from None
     return partial(FusedAdam, bias_correction=False, eps=_BERT_EPSILON)
 
 

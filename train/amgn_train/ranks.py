@@ -1,5 +1,6 @@
 """The processes of one job. A plain run is a job of one."""
 
+import atexit
 import importlib.util
 import os
 import sys
@@ -7,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import distributed
@@ -46,6 +47,11 @@ class Ranks:
             print(message, file=sys.stderr, flush=True)
 
 
+def _leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
 @contextmanager
 def join(runtime: Runtime) -> Iterator[Ranks]:
     """Join the job that a launcher started, if one did."""
@@ -59,10 +65,19 @@ def join(runtime: Runtime) -> Iterator[Ranks]:
     if importlib.util.find_spec("deepspeed") is None:
         raise UserError("launchers and ZeRO settings need DeepSpeed: install amgn with its `train` extra")
     backend = "nccl" if device.type == "cuda" else "gloo"
-    if "RANK" in os.environ:
-        distributed.init_process_group(backend, timeout=_PATIENCE)
-    else:
-        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")  # DeepSpeed reads these.
-        distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
-    yield Ranks(device, distributed.get_rank(), distributed.get_world_size())
-    distributed.destroy_process_group()  # Not after a failure, where it could wait for the other ranks.
+    # DeepSpeed reads these. Left behind, they would make a later run in this process look launched.
+    alone = {} if "RANK" in os.environ else {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+    if not distributed.is_initialized():
+        single: Any = {"store": distributed.HashStore(), "rank": 0, "world_size": 1} if alone else {}
+        distributed.init_process_group(backend, timeout=_PATIENCE, **single)
+        # DeepSpeed holds on to the group, so it must last for any later run in this process.
+        atexit.register(_leave)
+    os.environ.update(alone)
+    try:
+        yield Ranks(device, distributed.get_rank(), distributed.get_world_size())
+    except BaseException:
+        atexit.unregister(_leave)  # After a failure, it could wait for the other ranks.
+        raise
+    finally:
+        for name in alone:
+            del os.environ[name]

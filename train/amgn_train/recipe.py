@@ -3,7 +3,7 @@
 import os
 import sys
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,7 +14,7 @@ from amgn.config import JointConfig, Large, Positive, Settings, describe
 from amgn.errors import UserError, printable
 from amgn.readers import DEFAULT_READER, READER_TYPES, reader_type
 from amgn.saving import checkpoint
-from amgn.saving.locate import STARTER
+from amgn.saving.locate import STARTER, locate
 from amgn.saving.model_config import ModelConfig, reader_config_type
 from amgn.utils.json_text import MAX_NESTING, TOO_DEEP, check_nesting, load_object, read_unicode
 
@@ -25,6 +25,15 @@ _PACKAGED = Path("@starter")
 _MAX_FLOAT = 1e38  # Optimizers take their rates in float32.
 _MAX_DOTS = 1_000  # In one line: tomllib is quadratic in the parts of a dotted key.
 _ADJUSTABLE = ("top_k", "coverage", "cpu_precision")  # A trained selector can take other values of these.
+_BUILT_IN = ("kind", "encoder", "adapter_rank", "attention_dropout", "hidden_dropout")  # To a trained model.
+_TRAINING = (
+    "optimizer",
+    "weight_decay",
+    "max_grad_norm",
+    "negatives",
+    "selector_training",
+    "reader_training",
+)
 
 
 class Schedule(Settings):
@@ -41,13 +50,23 @@ class Schedule(Settings):
 class Runtime(Settings):
     """How a run is executed. These may change when it resumes."""
 
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    micro_batch_size: Large = 8  # The most that a rank takes in one forward pass.
+    # Where these are None or "auto", they follow the device.
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "fp32"
+    micro_batch_size: Large | None = None  # The most that a rank takes in one forward pass.
+    log_steps: Large | None = None  # Between the times that the host waits for the losses.
+    pad_lengths: bool | None = None
+    prefetch: bool | None = None
+    int8_backward: bool | None = None  # Through frozen layers.
+
+    compile: bool = False
+    cuda_graphs: bool = True
     gradient_checkpointing: bool = False
     zero_stage: int | None = Field(default=None, ge=1, le=3)
     offload_optimizer: bool = False
     deepspeed_config: Path | None = None
-    checkpoint_steps: Large = 500
+    eval_steps: Large | None = None
+    checkpoint_minutes: float = Field(default=5.0, gt=0)
+    checkpoint_steps: Large | None = None
     keep_checkpoints: Large = 2
     workers: Positive | None = None
     cache_dir: Path | None = None
@@ -65,6 +84,7 @@ def _as_list(value: Any) -> Any:
 class Recipe(ModelConfig, Runtime):
     train: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
     dev: str | None = None
+    init: Path | None = None  # The folder of a finished model, whose weights training starts from.
     seed: int = Field(default=0, ge=0, lt=2**32)
     optimizer: Literal["bertadam", "adamw", "apex", "sgd"] = "bertadam"
     weight_decay: float = Field(default=0.01, ge=0, le=_MAX_FLOAT)
@@ -80,7 +100,7 @@ class Recipe(ModelConfig, Runtime):
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide what is learnt."""
-        return self.model_dump(mode="json", exclude={*Runtime.model_fields, "train", "dev"})
+        return self.model_dump(mode="json", exclude={*Runtime.model_fields, "train", "dev", "init"})
 
 
 def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -143,17 +163,22 @@ def _read(name: str, *, packaged_only: bool = False) -> tuple[dict[str, Any], di
     return whole, {} if name in packaged else settings
 
 
-def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+def _split(override: str) -> tuple[str, str]:
+    key, equals, text = override.partition("=")
+    if not equals or key.count(".") >= MAX_NESTING:
+        raise UserError(f"--set takes KEY=VALUE, got {override!r:.80}")
+    return key, text
+
+
+def _parse_overrides(overrides: Mapping[str, Any] | Sequence[str]) -> dict[str, Any]:
     changes: dict[str, Any] = {}
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals or key.count(".") >= MAX_NESTING:
-            raise UserError(f"--set takes KEY=VALUE, got {override!r:.80}")
-        change: Any = _with_nulls(text)
+    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides):
+        change: Any = _with_nulls(value)
         for part in reversed(key.strip().split(".")):
             change = {part: change}
         before, changes = flatten(changes), merge(changes, change)
-        for lost, _ in before.items() - flatten(changes).items():
+        after = flatten(changes)
+        for lost in (name for name in before if name not in after or after[name] != before[name]):
             _note(f"--set gives {lost} twice, and the last is used")
     return changes
 
@@ -180,6 +205,26 @@ def _with_reused_selector(recipe: Recipe, source: Path, given: set[str]) -> Reci
             )
     selector = reused.model_copy(update=recipe.selector.model_dump(include=adjusted))
     return recipe.model_copy(update={"selector": selector})
+
+
+def _settings_of(model: Path) -> dict[str, Any]:
+    """A finished model's settings, and how it was trained. With no record, adapters train as `starter`."""
+    config = checkpoint.load_config(model)
+    if (model / RUN).exists():
+        record = load_object(model / RUN)
+    else:
+        record = _read("starter")[0] if config.reader.adapter_rank else {}
+    training = {key: record[key] for key in _TRAINING if key in record}
+    return {"precision": "auto", **training, **config.model_dump(mode="json")}
+
+
+def _check_built_in(recipe: Recipe, theirs: dict[str, Any]) -> None:
+    for part in ("reader",) if recipe.selector_from else ("selector", "reader"):
+        for key in _BUILT_IN:
+            if getattr(getattr(recipe, part), key) != theirs[part][key]:
+                raise UserError(
+                    f"{part}.{key} cannot change, because --init was built with {theirs[part][key]!r}"
+                )
 
 
 def _with_absolute_folders(recipe: Recipe) -> Recipe:
@@ -209,27 +254,42 @@ def _note_unused(recipe: Recipe, given: set[str]) -> None:
 
 
 def load_recipe(
-    name: str, overrides: Sequence[str] = (), *, train: Sequence[str] = (), dev: str | None = None
+    name: str | None,
+    overrides: Mapping[str, Any] | Sequence[str] = (),
+    *,
+    train: Sequence[str] = (),
+    dev: str | None = None,
+    init: str | Path | None = None,
 ) -> Recipe:
     """A packaged recipe or a TOML file, with changes.
 
     Args:
-        overrides: Each is KEY=VALUE. The value `null` unsets a key.
+        overrides: Values by their dotted keys, or a list of KEY=VALUE. The value `null` unsets a key.
         train: Replaces the recipe's training data, and drops its dev data.
         dev: Replaces its dev data.
+        init: A finished model. The recipe, if there is one, is laid over its settings.
     """
     changes = _parse_overrides(overrides)
-    for key, value in {"train": train, "dev": dev}.items():
+    for key, value in {"train": train, "dev": dev, "init": init}.items():
         if value and key in changes:
             raise UserError(f"--{key} and --set {key}= are both given. Use only --{key}.")
         changes |= {key: value} if value else {}
     if train:
         changes.setdefault("dev", None)
-    settings, own = _read(name)
+    settings, own = _read(name) if name else ({}, {})
+    theirs, source = {}, (settings | changes).get("init")
+    if source and isinstance(source, str | Path):
+        changes["init"] = STARTER if Path(source) == _PACKAGED else locate(source)
+        theirs = _settings_of(changes["init"])
+    elif not name:
+        raise UserError("pass --recipe to train a new model, or --init to go on training one")
     try:
-        recipe = _with_absolute_folders(Recipe.model_validate(_extend(settings, changes)))
+        recipe = Recipe.model_validate(_extend(_extend(theirs, settings), changes))
     except ValidationError as error:
-        raise UserError(f"recipe {name}: {describe(error)}") from None
+        raise UserError(f"{f'recipe {name}' if name else source}: {describe(error)}") from None
+    recipe = _with_absolute_folders(recipe)
+    if theirs:
+        _check_built_in(recipe, theirs)
     given = set(flatten(merge(own, changes)))
     if recipe.selector_source:
         recipe = _with_reused_selector(recipe, recipe.selector_source, given)

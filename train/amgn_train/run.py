@@ -6,22 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from amgn.config import SCRATCH, EncoderConfig
-from amgn.data.gold import shared_convention
 from amgn.errors import UserError
 from amgn.nn import encoder
 from amgn.nn.scratch import scratch_tokenizer
 from amgn.readers import DEFAULT_READER, reader_type
 from amgn.saving import checkpoint
+from amgn.saving.locate import digest_model
 from amgn.text.mentions import MentionFinder
 from amgn.utils.atomic import write_text
-from amgn_train import inference
 from amgn_train.data.prepare import Preparation
 from amgn_train.data.questions import Questions
+from amgn_train.dev import DevSet
 from amgn_train.folder import RunFolder
+from amgn_train.hardware import for_device
 from amgn_train.optimizers import optimizer_class
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import Recipe, merge
-from amgn_train.stages import Training
+from amgn_train.stages import Training, check_init
 
 _PARTS = ("selector", "reader")
 
@@ -30,6 +31,7 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
     """Train, or carry on training, into `out`. Returns the dev scores if the recipe has dev data."""
     if not recipe.train:
         raise UserError("this recipe names no training data: pass --train")
+    recipe = for_device(recipe, ranks.device)
     # Everything that can be refused is refused before the first download.
     optimizer_class(recipe, ranks.device)
     if recipe.wants_deepspeed:
@@ -39,7 +41,7 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
 
     files = reader_type(recipe.reader.kind).check_training_files(recipe.reader)
     questions = Questions(recipe.train, limit, unique_ids=False)
-    dev = Questions(recipe.dev, limit, unique_ids=True) if recipe.dev else None
+    dev = DevSet(recipe.dev, limit, ranks) if recipe.dev else None
     if questions.mislabelled:
         raise UserError(f"{questions.mislabelled[0]}: no supporting fact names a paragraph of its question")
     if not questions.most_gold:
@@ -54,12 +56,15 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
             f"note: questions need up to {questions.most_gold} paragraphs, more than this model will read or "
             "cite. Raise selector.top_k and unset reader.cited_paragraphs, as the recipe starter-wide does."
         )
-    convention = shared_convention(dev.conventions, str(recipe.dev)) if dev else "hotpotqa"
     defaults = Recipe.model_validate({"reader": {"kind": recipe.reader.kind}}).identity()
     folder = RunFolder(
         out,
-        {**recipe.identity(), "training_data": questions.digest + files},
-        merge(defaults, {"reader": {"kind": DEFAULT_READER}}),
+        {
+            **recipe.identity(),
+            "training_data": questions.digest + files,
+            "init": recipe.init and digest_model(recipe.init),
+        },
+        merge(defaults, {"reader": {"kind": DEFAULT_READER}, "init": None}),
     )
     folder.check()
 
@@ -74,12 +79,12 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
             checkpoint.load_config(out)  # A damaged model is not finished, and its checkpoints must stay.
             ranks.say(f"{out} is already finished")
         else:
-            Training(recipe, Preparation(questions, recipe), folder, ranks).run()
+            Training(recipe, Preparation(questions, recipe, ranks), dev, folder, ranks).run()
         if ranks.is_main:
             folder.clear_work()
         if dev is None:
             return None
-        submission, scores = inference.score(out, dev, convention, ranks)
+        submission, scores = dev.score_model(out)
         if ranks.is_main:
             write_text(out / "dev_predictions.json", submission.to_json())
             write_text(out / "dev_scores.json", json.dumps(scores, indent=2) + "\n")
@@ -90,14 +95,15 @@ def _fetch_encoders(recipe: Recipe, questions: Questions, out: Path) -> dict[str
     """The configurations and tokenizers that `out` lacks. A wrong name fails before `out` is claimed."""
     if reader_type(recipe.reader.kind).uses_mentions:
         MentionFinder(recipe.graph.mentions)
+    if recipe.init:
+        check_init(recipe, recipe.init)
     found = {}
     for name in _PARTS:
         if (out / name).exists():
             continue
         config: EncoderConfig = getattr(recipe, name)
-        if name == "selector" and recipe.selector_source:
-            source = recipe.selector_source / name
-            found[name] = checkpoint.load_architecture(source), encoder.load_tokenizer(source)
+        if model := (name == "selector" and recipe.selector_source) or recipe.init:
+            found[name] = checkpoint.load_architecture(model / name), encoder.load_tokenizer(model / name)
         elif config.encoder == SCRATCH:
             texts = (t for e in questions for t in (e.question, *(p.layout()[0] for p in e.paragraphs)))
             architecture, tokenizer = found[name] = (

@@ -1,12 +1,12 @@
 """The stages of training: the selector, then each part of the reader, then the saved model."""
 
 import gc
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 
 from amgn.errors import UserError
 from amgn.features.dropped import report_dropped
@@ -14,38 +14,80 @@ from amgn.features.tokens import PairEncoder
 from amgn.nn import encoder
 from amgn.nn.lora import merge_adapters, saved_state
 from amgn.nn.trainable import Trainable
+from amgn.pipeline import for_prediction
 from amgn.readers import reader_type
+from amgn.readers.base import Reader
 from amgn.saving import checkpoint
 from amgn.selectors import SELECTORS, Selector
+from amgn.utils.attention import for_any_length
 from amgn.utils.checksums import digest_files
 from amgn_kernels import backend_for
-from amgn_train import inference
-from amgn_train.checkpoints import Checkpoints, is_whole
+from amgn_train.best import Best, Scores
+from amgn_train.checkpoints import Checkpoints, is_whole, load_verified
 from amgn_train.data.prepare import Preparation
+from amgn_train.dev import DevSet
 from amgn_train.engines.base import DTYPES
 from amgn_train.folder import RunFolder
-from amgn_train.loop import Stage, fit
+from amgn_train.loop import fit
+from amgn_train.ranking import choose_paragraphs
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import Recipe
+from amgn_train.trainer import Stage
+
+_CPU = torch.device("cpu")
+
+Weights = dict[str, torch.Tensor]
+
+
+def _build_selector(recipe: Recipe, folder: Path, weights: Path | None) -> Selector:
+    """With the architecture that a model's or a run's `folder` holds."""
+    torch.manual_seed(recipe.seed)
+    architecture = checkpoint.load_architecture(folder / "selector")
+    selector = SELECTORS[recipe.selector.kind](recipe.selector, architecture, pretrained=weights is None)
+    if weights:
+        checkpoint.load_weights(selector, weights, "selector.")
+    return selector
+
+
+def _build_reader(recipe: Recipe, folder: Path) -> Reader:
+    torch.manual_seed(recipe.seed)
+    architecture = checkpoint.load_architecture(folder / "reader")
+    reader = reader_type(recipe.reader.kind)(
+        recipe.reader, recipe.graph, architecture, pretrained=recipe.init is None
+    )
+    if recipe.init:
+        checkpoint.load_weights(reader, recipe.init / checkpoint.WEIGHTS, "reader.")
+    return reader
+
+
+def check_init(recipe: Recipe, model: Path) -> None:
+    """Refuse changed settings that the model's weights do not fit, before any training."""
+    theirs = checkpoint.load_config(model)
+    if recipe.selector != theirs.selector and not recipe.selector_source:
+        _build_selector(recipe, model, model / checkpoint.WEIGHTS)
+    if (recipe.reader, recipe.graph) != (theirs.reader, theirs.graph):
+        _build_reader(recipe, model)
 
 
 class Training:
-    def __init__(self, recipe: Recipe, preparation: Preparation, folder: RunFolder, ranks: Ranks) -> None:
+    def __init__(
+        self, recipe: Recipe, preparation: Preparation, dev: DevSet | None, folder: RunFolder, ranks: Ranks
+    ) -> None:
         self.recipe, self.preparation, self.folder, self.ranks = recipe, preparation, folder, ranks
+        self.dev = dev
         self.tokenizers = {
             n: encoder.load_tokenizer(folder.path / n).backend_tokenizer for n in ("selector", "reader")
         }
+        self.encode_pair = PairEncoder(self.tokenizers["selector"], recipe.selector.max_length)
         self.selector_file = folder.work / "selector.safetensors"
+        self.candidate = folder.work / "candidate"  # Weights that are being scored.
 
     def run(self) -> None:
         self._once("selector", self.selector_file, self._train_selector)
-        weights = self._train_reader(self._choose_paragraphs())
-        if self.ranks.is_main:
-            checkpoint.save_model(self.folder.path, self.recipe, _load(self.selector_file) | weights)
-        self.ranks.wait()
+        self._train_reader(self._choose_paragraphs())
         self.ranks.say(f"saved the model in {self.folder.path}")
 
-    def _once(self, name: str, path: Path, train: Callable[[], dict[str, torch.Tensor]]) -> None:
+    def _once(self, name: str, path: Path, train: Callable[[], Weights]) -> None:
         if is_whole(path, self.ranks):
             self.ranks.say(f"{name}: already finished")
             return
@@ -54,78 +96,103 @@ class Training:
             checkpoint.save_tensors(path, weights)
         self.ranks.wait()
 
-    def _fit(self, stage: Stage) -> dict[str, torch.Tensor]:
+    def _fit(self, stage: Stage, score: Callable[[DevSet, Weights], Scores] | None) -> Weights:
+        """`score` and the result have the weights under the names that a saved model gives them."""
         gc.collect()  # An earlier stage's engine is held by reference cycles, with all its memory.
-        checkpoints, logs = Checkpoints(self.folder.work / stage.name), self.folder.path / "logs" / stage.name
-        weights = fit(stage, self.recipe, self.ranks, checkpoints, logs)
-        return {f"{stage.name}.{name}": value for name, value in weights.items()}
 
-    def _selector(self, weights: Path | None) -> Selector:
-        torch.manual_seed(self.recipe.seed)
-        architecture = checkpoint.load_architecture(self.folder.path / "selector")
-        selector = SELECTORS[self.recipe.selector.kind](
-            self.recipe.selector, architecture, pretrained=weights is None
-        )
-        if weights:
-            checkpoint.load_weights(selector, weights, "selector.")
+        def named(weights: Weights) -> Weights:
+            return {f"{stage.name}.{name}": value for name, value in weights.items()}
+
+        best, dev = None, self.dev
+        if dev and score:
+            path = self.folder.work / f"{stage.name}-best.safetensors"
+            best = Best(stage.name, path, lambda weights: score(dev, named(weights)), dev.digest, self.ranks)
+        checkpoints, logs = Checkpoints(self.folder.work / stage.name), self.folder.path / "logs" / stage.name
+        return named(fit(stage, self.recipe, self.ranks, checkpoints, logs, best))
+
+    def _predicting_selector(self, weights: Path) -> Selector:
+        selector = _build_selector(self.recipe, self.folder.path, weights)
+        for_prediction(selector, self.ranks.device)
         return selector
 
-    def _train_selector(self) -> dict[str, torch.Tensor]:
-        source = self.recipe.selector_source
-        if source or not self.preparation.questions.most_gold:
-            state = saved_state(self._selector(source and source / checkpoint.WEIGHTS))
-            return {f"selector.{name}": value.detach() for name, value in state.items()}
-        pairs, selector = self.preparation.pairs(self.tokenizers["selector"]), self._selector(None)
-        return self._fit(
-            Stage(
-                "selector",
-                selector,
-                self.recipe.selector_training,
-                pairs.lengths(),
-                lambda indices: selector.collate(pairs.take(indices), self.ranks.device),
-            )
+    def _score_selector(self, dev: DevSet, weights: Weights) -> Scores:
+        path = self.candidate / checkpoint.WEIGHTS
+        if self.ranks.is_main:
+            checkpoint.save_tensors(path, weights)
+        self.ranks.wait()
+        return dev.score_selector(self._predicting_selector(path), self.encode_pair)
+
+    def _train_selector(self) -> Weights:
+        reused = self.recipe.selector_source
+        source = reused or self.recipe.init
+        selector = _build_selector(self.recipe, self.folder.path, source and source / checkpoint.WEIGHTS)
+        if reused or not self.preparation.questions.most_gold:
+            return {f"selector.{name}": value.detach() for name, value in saved_state(selector).items()}
+        pairs = self.preparation.pairs(self.tokenizers["selector"])
+        stage = Stage(
+            "selector",
+            selector,
+            self.recipe.selector_training,
+            pairs.lengths(),
+            lambda indices: selector.collate(pairs.take(indices), _CPU),
         )
+        return self._fit(stage, self._score_selector if self.dev and self.dev.has_facts else None)
 
     def _choose_paragraphs(self) -> list[list[int]]:
         config, tokenizer = self.recipe.selector, self.tokenizers["selector"]
         key = self.preparation.key(
             "chosen", digest_files([self.selector_file]), tokenizer.to_str(), config.model_dump()
         )
-        selector = self._selector(self.selector_file).to(self.ranks.device).eval()
-        merge_adapters(selector)
-        encode = PairEncoder(tokenizer, config.max_length)
-        return inference.choose_paragraphs(selector, encode, self.preparation, key, self.ranks)
+        load = partial(self._predicting_selector, self.selector_file)
+        return choose_paragraphs(load, self.encode_pair, self.preparation, key, self.ranks)
 
-    def _train_reader(self, chosen: list[list[int]]) -> dict[str, torch.Tensor]:
+    def _save_model(self, folder: Path, earlier: Iterable[Path], weights: Weights) -> None:
+        """A whole model, of the last stage's weights and those that the earlier ones left on disk."""
+        if self.ranks.is_main:
+            for path in (self.selector_file, *earlier):
+                weights = load_verified(path) | weights
+            for name in self.tokenizers if folder != self.folder.path else ():
+                shutil.copytree(self.folder.path / name, folder / name, dirs_exist_ok=True)
+            checkpoint.save_model(folder, self.recipe, weights)
+        self.ranks.wait()
+
+    def _train_reader(self, chosen: list[list[int]]) -> None:
         """Its parts in turn. All but the last are kept on disk, like the selector."""
         kind = reader_type(self.recipe.reader.kind)
         if kind.fused:
             backend = backend_for(self.ranks.device, DTYPES[self.recipe.precision])
             self.ranks.say(f"reader: graph updates run on the {backend} backend")
         learnt: dict[str, Path] = {}
+
+        def score(dev: DevSet, weights: Weights) -> Scores:
+            self._save_model(self.candidate, learnt.values(), weights)
+            return dev.score_model(self.candidate)[1]
+
+        # Only with its last part can a reader answer.
         for part in kind.parts[:-1]:
             path = self.folder.work / f"{_stage_name(part)}.safetensors"
-            self._once(_stage_name(part), path, partial(self._train_part, part, chosen, learnt))
+            self._once(_stage_name(part), path, partial(self._train_part, part, chosen, learnt, None))
             learnt[part] = path
-        weights = self._train_part(kind.parts[-1], chosen, learnt)
-        for path in learnt.values():
-            weights |= _load(path)
-        return weights
+        weights = self._train_part(kind.parts[-1], chosen, learnt, score)
+        self._save_model(self.folder.path, learnt.values(), weights)
 
     def _train_part(
-        self, part: str, chosen: list[list[int]], learnt: dict[str, Path]
-    ) -> dict[str, torch.Tensor]:
-        recipe, device, name = self.recipe, self.ranks.device, _stage_name(part)
-        torch.manual_seed(recipe.seed)
-        architecture = checkpoint.load_architecture(self.folder.path / "reader")
-        reader = reader_type(recipe.reader.kind)(recipe.reader, recipe.graph, architecture, pretrained=True)
+        self,
+        part: str,
+        chosen: list[list[int]],
+        learnt: dict[str, Path],
+        score: Callable[[DevSet, Weights], Scores] | None,
+    ) -> Weights:
+        recipe, name, tokenizer = self.recipe, _stage_name(part), self.tokenizers["reader"]
+        reader = _build_reader(recipe, self.folder.path)
         for earlier, path in learnt.items():
             module = reader.get_submodule(earlier)
             checkpoint.load_weights(module, path, f"{_stage_name(earlier)}.")
-            merge_adapters(module.to(device).eval())
+            merge_adapters(module.to(self.ranks.device).eval())
 
-        spec = reader.dataset_spec(part, self.tokenizers["reader"])
-        rows = self.preparation.features(spec, self.tokenizers["reader"], chosen, list(learnt.values()))
+        spec = reader.dataset_spec(part, tokenizer)
+        with for_any_length():
+            rows = self.preparation.features(spec, tokenizer, chosen, list(learnt.values()), reader.tagger)
         if not len(rows.table):
             raise UserError(f"{', '.join(recipe.train)} has too few questions to train {name}")
         if "dropped" in rows.table.column_names:
@@ -133,15 +200,8 @@ class Training:
         model = reader.get_submodule(part)
         assert isinstance(model, Trainable)
         schedule = recipe.reader_training.model_copy(update=spec.schedule)
-        return self._fit(
-            Stage(name, model, schedule, rows.lengths(), lambda at: spec.collate(rows.take(at), device))
-        )
-
-
-def _load(path: Path) -> dict[str, torch.Tensor]:
-    """An earlier stage's weights, which have lain on disk while the later ones trained."""
-    checkpoint.verify_tensors(path)
-    return load_file(path)
+        stage = Stage(name, model, schedule, rows.lengths(), lambda at: spec.collate(rows.take(at), _CPU))
+        return self._fit(stage, score)
 
 
 def _stage_name(part: str) -> str:

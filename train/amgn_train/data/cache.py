@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,14 @@ class Cache:
         default = Path(os.environ.get("AMGN_CACHE") or "~/.cache/amgn")
         self._folder = Path(os.path.expanduser(folder or default))
         self._folder.mkdir(parents=True, exist_ok=True)
+
+    def within(self, name: str) -> "Cache":
+        return Cache(self._folder / name)
+
+    def tables(self) -> Iterator[pyarrow.Table]:
+        """All that are whole."""
+        found = (self.find(path.stem) for path in sorted(self._folder.glob("*.arrow")))
+        return (table for table in found if table is not None)
 
     def find(self, key: str) -> pyarrow.Table | None:
         """The memory-mapped table, if it is there and whole."""

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import entry_points, version
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from tokenizers import Tokenizer
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
@@ -15,15 +17,20 @@ import amgn
 from amgn.data.example import Example
 from amgn.errors import UserError
 from amgn.features.tokens import PairEncoder
+from amgn.pipeline import place_tagger
 from amgn.readers import reader_type
 from amgn.readers.base import DatasetSpec
 from amgn.selectors import SELECTORS
+from amgn.text.hub_tagger import HubTagger
 from amgn.utils.checksums import digest_files
 from amgn.utils.plugins import digest_plugin
 from amgn.utils.progress import progress
 from amgn_train.data.cache import Cache, Rows, fingerprint
+from amgn_train.data.loading import unchanged
 from amgn_train.data.questions import CHUNK, Questions
 from amgn_train.data.rows import Prepared, schema_of
+from amgn_train.data.tagging import tag_texts
+from amgn_train.ranks import Ranks
 from amgn_train.recipe import Recipe
 
 T = TypeVar("T")
@@ -45,8 +52,9 @@ class _Converted(IterableDataset):
             yield error  # Raised here, it would reach the user wrapped in the worker's traceback.
 
 
-def _unchanged(item: T) -> T:
-    return item
+@dataclass
+class _Text:
+    text: str
 
 
 @cache
@@ -66,8 +74,9 @@ def _tagger(mentions: str) -> str:
 
 
 class Preparation:
-    def __init__(self, questions: Questions, recipe: Recipe) -> None:
+    def __init__(self, questions: Questions, recipe: Recipe, ranks: Ranks | None = None) -> None:
         self.questions, self._recipe = questions, recipe
+        self._ranks = ranks or Ranks(torch.device("cpu"))
         self.cache = Cache(recipe.cache_dir)
 
     def key(self, kind: str, *settings: Any) -> str:
@@ -94,16 +103,23 @@ class Preparation:
         tokenizer: Tokenizer,
         chosen: Sequence[Sequence[int]],
         learnt: Sequence[Path] = (),
+        tagger: HubTagger | None = None,
     ) -> Prepared[Any]:
         """From the paragraphs `chosen` for each question, shuffled so that their order tells nothing.
 
-        `learnt` are the weights of any parts of the reader that run to make the rows.
+        `learnt` are the weights of any parts of the reader that run to make the rows. `tagger` is the one
+        that `spec` calls. All ranks call this together.
         """
         recipe = self._recipe
 
+        def shuffled(position: int) -> list[int]:
+            return np.random.default_rng([recipe.seed, position]).permutation(chosen[position]).tolist()
+
         def convert(position: int, example: Example) -> Sequence[Any]:
-            order = np.random.default_rng([recipe.seed, position]).permutation(chosen[position])
-            return spec.rows(example, position, order.tolist())
+            return spec.rows(example, position, shuffled(position))
+
+        def texts(position: int, example: Example) -> list[_Text]:
+            return list(map(_Text, spec.texts_to_tag(example, shuffled(position))))
 
         reader = [
             recipe.reader.kind,
@@ -112,12 +128,21 @@ class Preparation:
             _tagger(recipe.graph.mentions),
             spec.settings,
         ]
-        code = digest_files(sorted(_ROOT.rglob("*.py")))
-        key = self.key(
-            "features", tokenizer.to_str(), reader, code, digest_files(learnt), recipe.seed, chosen
-        )
+        settings = tokenizer.to_str(), reader, digest_files(learnt), recipe.seed, chosen
+        key = self.key("features", *settings)
+        if tagger and not all(self._ranks.gather(self.cache.find(key) is not None)):
+            self._tag(tagger, self._prepare(self.key("sentences", *settings), _Text, texts))
         # A model on a GPU does not survive a fork.
         return self._prepare(key, spec.row_type, convert, forks=not learnt)
+
+    def _tag(self, tagger: HubTagger, texts: Prepared[_Text]) -> None:
+        """Before any fork, so that the workers only look the mentions up."""
+        device = self._ranks.device
+        place_tagger(tagger, device)
+        name = fingerprint(_tagger(self._recipe.graph.mentions), device.type, _code())
+        cache = self.cache.within(f"mentions-{name}")
+        tagger.known = tag_texts(tagger, texts.table["text"].to_pylist(), cache, self._ranks)
+        tagger.model.cpu()
 
     def _prepare(
         self, key: str, row_type: type[T], convert: Callable[[int, Example], Sequence[T]], forks: bool = True
@@ -130,7 +155,7 @@ class Preparation:
             loader = DataLoader(
                 _Converted(self.questions, convert),
                 batch_size=None,
-                collate_fn=_unchanged,
+                collate_fn=unchanged,
                 num_workers=workers if workers > 1 else 0,
                 multiprocessing_context="fork" if workers > 1 else None,
             )

@@ -12,10 +12,10 @@ T = TypeVar("T")
 
 
 def schema_of(row_type: Any) -> pyarrow.Schema:
-    """For a dataclass of integers and lists of them."""
-    integer = pyarrow.int32()
+    """For a dataclass of integers, lists of them, and strings."""
+    scalars: dict[Any, Any] = {int: pyarrow.int32(), str: pyarrow.string()}
     return pyarrow.schema(
-        (f.name, integer if f.type is int else pyarrow.list_(integer)) for f in fields(row_type)
+        (f.name, scalars.get(f.type, pyarrow.list_(scalars[int]))) for f in fields(row_type)
     )
 
 

@@ -11,6 +11,10 @@ LOSS_SCALE_WINDOW = 500
 FP16_HOPELESS = "the gradients overflow fp16 at any loss scale. Use precision=bf16."
 
 
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    return torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32")
+
+
 class Engine(Protocol):
     def forward(self, batch: Any) -> Any: ...
 

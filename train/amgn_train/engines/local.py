@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amgn.errors import UserError
-from amgn_train.engines.base import DTYPES, FP16_HOPELESS, INITIAL_LOSS_SCALE, LOSS_SCALE_WINDOW
+from amgn_train.engines.base import INITIAL_LOSS_SCALE, LOSS_SCALE_WINDOW, autocast
 from amgn_train.recipe import Recipe
 
 
@@ -23,8 +22,7 @@ class LocalEngine:
         )
 
     def forward(self, batch: Any) -> Any:
-        precision = self._recipe.precision
-        with torch.autocast(self._device.type, DTYPES[precision], enabled=precision != "fp32"):
+        with autocast(self._device, self._recipe.precision):
             return self._model(batch)
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
@@ -35,8 +33,6 @@ class LocalEngine:
             self._scaler.step(self._optimizer)
             self._scaler.update()
             self._model.zero_grad()
-            if self._scaler.get_scale() < 1:
-                raise UserError(FP16_HOPELESS)
 
     def read(self, parameter: nn.Parameter, moment: str | None) -> Tensor:
         if moment is None:

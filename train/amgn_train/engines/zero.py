@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from amgn.errors import UserError
 from amgn.utils.json_text import load_object
-from amgn_train.engines.base import FP16_HOPELESS, INITIAL_LOSS_SCALE, LOSS_SCALE_WINDOW
+from amgn_train.engines.base import DTYPES, FP16_HOPELESS, INITIAL_LOSS_SCALE, LOSS_SCALE_WINDOW
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import Recipe, flatten, merge
 
@@ -63,14 +63,16 @@ def deepspeed_config(recipe: Recipe, parts: int) -> dict[str, Any]:
         # The default buckets of 5e8 elements would hold a whole RoBERTa-large.
         "reduce_bucket_size": 50_000_000,
         "allgather_bucket_size": 50_000_000,
+        "overlap_comm": torch.cuda.is_available(),  # Gradients travel while the backward pass goes on.
     }
     if recipe.offload_optimizer:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
     ours = {
-        "train_micro_batch_size_per_gpu": recipe.micro_batch_size,
+        "train_micro_batch_size_per_gpu": recipe.micro_batch_size or 1,
         "gradient_accumulation_steps": parts,
         "gradient_clipping": recipe.max_grad_norm,
         "zero_optimization": zero,
+        "timers": {"throughput": {"enabled": False}},  # It waits for the device twice in each pass.
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "bf16": {"enabled": recipe.precision == "bf16"},
@@ -105,7 +107,11 @@ class ZeroEngine:
         # DeepSpeed makes its float32 weights from the rounded 16-bit ones, so the exact ones go back in.
         rounded = [] if recipe.precision == "fp32" else [p for p in model.parameters() if p.requires_grad]
         exact = [parameter.detach().to("cpu", copy=True) for parameter in rounded]
+        for layer in (module for module in model.modules() if isinstance(module, nn.Linear)):
+            for bias in layer.buffers():  # DeepSpeed rounds only parameters, and these must match them.
+                bias.data = bias.data.to(DTYPES[recipe.precision])
         config = deepspeed_config(recipe, parts)
+        ranks.wait()  # DeepSpeed's own process groups give up on a slow rank long before ours does.
         self._engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
         # On a CPU, DeepSpeed leaves 67 MB of shared memory a rank behind. Once all have mapped it, its
         # name can go.

@@ -1,0 +1,54 @@
+"""Training from Python. The command calls this too."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from amgn.errors import UserError
+from amgn.utils.command import MAX_COUNT
+
+
+def train(
+    out: str | Path,
+    *,
+    recipe: str | Path | None = None,
+    init: str | Path | None = None,
+    train: str | Path | Sequence[str | Path] = (),
+    dev: str | Path | None = None,
+    limit: int | None = None,
+    settings: Mapping[str, Any] | Sequence[str] = (),
+) -> dict[str, Any] | None:
+    """Train a paragraph selector and a reader. The same call resumes a stopped run.
+
+    Args:
+        out: The run's folder, which `Pipeline.from_pretrained` then opens.
+        recipe: The name of a packaged recipe, or a TOML file.
+        init: A finished model, or "@starter", to go on training. It needs no recipe.
+        train: Data files, or hub data sets as OWNER/NAME:CONFIG:SPLIT.
+        dev: Questions that are scored during training, to pick the weights that are saved.
+        limit: Use only this many questions of each source.
+        settings: Changes to the recipe, as {"reader.hops": 1} or ["reader.hops=1"].
+
+    Returns:
+        The saved model's scores on the dev questions, or None if there are none.
+
+    Raises:
+        UserError: A file or a setting is at fault, or training diverged.
+    """
+    # Deferred, so that `amgn-train --help` does not wait for torch.
+    from amgn_train.recipe import load_recipe
+
+    if limit is not None and not 1 <= limit <= MAX_COUNT:
+        raise UserError(f"limit must be from 1 to {MAX_COUNT:,}, got {limit}")
+    sources = [str(source) for source in ([train] if isinstance(train, str | Path) else train) if source]
+    loaded = load_recipe(
+        str(recipe) if recipe else None, settings, train=sources, dev=str(dev) if dev else None, init=init
+    )
+
+    from amgn.utils.memory import keep_freed_memory
+    from amgn_train.ranks import join
+    from amgn_train.run import run
+
+    keep_freed_memory()
+    with join(loaded) as ranks:
+        return run(loaded, Path(out), limit, ranks)

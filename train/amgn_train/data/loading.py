@@ -1,0 +1,82 @@
+"""From rows to the device: batches are padded to few lengths, built ahead, and copied without waiting."""
+
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Dataset
+
+from amgn.features.batch import Batch, TokenBatch
+from amgn.readers.cogqa.data import RowBatch
+from amgn.readers.decomprc.data import CoreBatch
+from amgn.readers.dfgn.model import EntityBatch
+from amgn.readers.passage import PassageBatch
+from amgn.selectors.candidates import CandidateBatch, PairBatch
+
+T = TypeVar("T")
+
+MAX_LENGTHS = 16  # A GPU plans attention, and records the LSTMs, once for each length.
+_MULTIPLE = 32
+_AHEAD = 4
+
+# The fields whose last axis is the tokens', or that hold such fields. Zeros there mean padding.
+_BY_TOKEN: dict[type, tuple[str, ...]] = {
+    TokenBatch: TokenBatch._fields,
+    Batch: ("tokens", "question_mask", "context_mask"),
+    EntityBatch: ("joint",),
+    PassageBatch: ("tokens", "allowed"),
+    RowBatch: ("passages", "hops"),
+    CoreBatch: ("passages",),
+    PairBatch: ("tokens", "question_mask"),
+    CandidateBatch: ("pairs",),
+}
+
+
+def pad_tokens(batch: Any, max_length: int) -> Any:
+    """The batch at the next of MAX_LENGTHS lengths. One of an unknown kind is left as it is."""
+    if isinstance(batch, Tensor):
+        step = _MULTIPLE * -(-max_length // (_MULTIPLE * MAX_LENGTHS))
+        return F.pad(batch, (0, min(-batch.shape[-1] % step, max_length - batch.shape[-1])))
+    names = _BY_TOKEN.get(type(batch))
+    return batch._replace(**{n: pad_tokens(getattr(batch, n), max_length) for n in names}) if names else batch
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Copy a batch's tensors through pinned memory, which the host need not wait for."""
+    if isinstance(batch, Tensor):
+        return (batch.pin_memory() if device.type == "cuda" else batch).to(device, non_blocking=True)
+    if isinstance(batch, tuple | list):
+        return getattr(batch, "_make", type(batch))(to_device(part, device) for part in batch)
+    if isinstance(batch, dict):
+        return {key: to_device(part, device) for key, part in batch.items()}
+    if is_dataclass(batch) and not isinstance(batch, type):
+        return replace(batch, **{f.name: to_device(getattr(batch, f.name), device) for f in fields(batch)})
+    return batch
+
+
+class _Loaded(Dataset):
+    def __init__(self, load: Callable[[Any], Any]) -> None:
+        self._load = load
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._load(key)
+
+
+def unchanged(item: T) -> T:
+    return item
+
+
+def load_ahead(load: Callable[[Any], T], keys: Iterable[Any]) -> Generator[T, None, None]:
+    """`map`, in a second process. A thread would take the interpreter from the one that feeds the GPU."""
+    yield from DataLoader(
+        _Loaded(load),
+        sampler=keys,
+        batch_size=None,
+        collate_fn=unchanged,
+        num_workers=1,
+        prefetch_factor=_AHEAD,
+        multiprocessing_context="fork",
+    )

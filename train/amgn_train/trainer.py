@@ -1,0 +1,136 @@
+"""One training step, for the selector and the reader, on any engine. It never waits for the device."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from amgn.errors import UserError
+from amgn.nn.int8_backward import use_int8_backward
+from amgn.nn.lstm import BiLSTM, CudaGraphs
+from amgn.nn.packed import skip_padding
+from amgn.nn.trainable import Trainable
+from amgn_train import hardware
+from amgn_train.checkpoints import TrainingState
+from amgn_train.data.batches import accumulation_steps, micro_batches
+from amgn_train.data.loading import pad_tokens, to_device
+from amgn_train.engines.base import FP16_HOPELESS, Engine, autocast
+from amgn_train.engines.local import LocalEngine
+from amgn_train.optimizers import build_optimizer, set_step_count, step_count
+from amgn_train.ranks import Ranks
+from amgn_train.recipe import Recipe, Schedule
+
+Passes = list[tuple[Any, float]]  # This rank's micro-batches of one step, with the weight of their losses.
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    model: Trainable
+    schedule: Schedule
+    lengths: np.ndarray  # Tokens in each example.
+    load: Callable[[Sequence[int]], Any]  # Example indices -> a batch on the CPU.
+
+
+class Trainer:
+    def __init__(self, stage: Stage, recipe: Recipe, ranks: Ranks) -> None:
+        self._stage, self._ranks = stage, ranks
+        self.recipe = hardware.for_device(recipe, ranks.device)
+        self._max_length = (recipe.selector if stage.name == "selector" else recipe.reader).max_length
+        self._unread: dict[int, Tensor] = {}
+        model = stage.model.to(ranks.device).train()
+        if recipe.gradient_checkpointing and model.pretrained():
+            encoder: Any = model.pretrained()[0]
+            encoder.gradient_checkpointing_enable({"use_reentrant": True})  # The kind that ZeRO-3 supports.
+        if (
+            ranks.device.type == "cpu"
+            and model.pretrained()
+            and not (self.recipe.pad_lengths or recipe.compile)
+        ):
+            skip_padding(model.pretrained()[0], first_token_only=model.first_token_only)
+        if self.recipe.int8_backward:
+            use_int8_backward(model)
+        largest_batch = min(stage.schedule.batch_size, len(stage.lengths))
+        size = self.recipe.micro_batch_size or self._fit_micro_batch(-(-largest_batch // ranks.world_size))
+        self.recipe = recipe = self.recipe.model_copy(update={"micro_batch_size": size})
+        self._parts = accumulation_steps(largest_batch, size, ranks.world_size)
+        for module in model.modules():
+            if recipe.compile and isinstance(module, GradientCheckpointingLayer):
+                module.compile(dynamic=True)  # The encoder's layers are alike, so one is compiled for all.
+            if recipe.cuda_graphs and ranks.device.type == "cuda" and isinstance(module, BiLSTM):
+                module.graphs = CudaGraphs() if recipe.pad_lengths else None
+        optimizer = build_optimizer(model, recipe, stage.schedule, ranks.device)
+        engine: Engine
+        if recipe.wants_deepspeed:
+            from amgn_train.engines.zero import ZeroEngine
+
+            engine = ZeroEngine(model, optimizer, recipe, ranks, self._parts)
+        else:
+            engine = LocalEngine(model, optimizer, recipe, ranks.device)
+        self.state = TrainingState(model, optimizer, engine, ranks)
+        # Optimizers make their state in their first step, and checkpoints need it there: take one that
+        # changes nothing. A real first step might be skipped by loss scaling.
+        self.step(0, self.load([]), rate=0.0)
+        self.read_losses()
+        set_step_count(optimizer, step_count(optimizer) - 1)
+
+    def _fit_micro_batch(self, most: int) -> int:
+        stage, ranks, longest = self._stage, self._ranks, int(self._stage.lengths.argmax())
+
+        def forward(count: int) -> None:
+            with autocast(ranks.device, self.recipe.precision):
+                stage.model(to_device(self._collate([longest] * count), ranks.device))
+
+        fitting = hardware.largest_micro_batch(stage.model, forward, hardware.free_bytes(ranks.device))
+        size = min(most, *ranks.gather(fitting))
+        ranks.say(f"{stage.name}: micro-batches of up to {size}")
+        return size
+
+    def _collate(self, indices: Sequence[int]) -> Any:
+        batch = self._stage.load(indices)
+        return pad_tokens(batch, self._max_length) if self.recipe.pad_lengths else batch
+
+    def load(self, batch: Sequence[int] | np.ndarray) -> Passes:
+        """This rank's share of a global batch, on the CPU."""
+        # ZeRO trains wrong if a rank skips a pass, so an idle rank runs an example at weight zero.
+        return [
+            (self._collate(indices.tolist() or [0]), 1 / len(batch) if len(indices) else 0.0)
+            for indices in micro_batches(batch, self._ranks.rank, self._ranks.world_size, self._parts)
+        ]
+
+    def step(self, number: int, passes: Passes, rate: float) -> None:
+        """Update the weights. The loss stays on the device until `read_losses`."""
+        ranks, engine = self._ranks, self.state.engine
+        # Seeding each step leaves no random state to save.
+        torch.manual_seed(
+            int(np.random.SeedSequence([self.recipe.seed, number, ranks.rank]).generate_state(1)[0])
+        )
+        for group in self.state.optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * rate
+        total = torch.zeros((), device=ranks.device)
+        for part, (batch, weight) in enumerate(passes, 1):
+            inputs = to_device(batch, ranks.device)
+            loss = self._stage.model.loss(engine.forward(inputs), inputs).sum() * weight
+            engine.backward(loss, last=part == len(passes))
+            total += loss.detach()
+        self._unread[number] = total
+
+    def read_losses(self) -> list[float]:
+        """Each step's mean loss since the last call, all of them finite. All ranks call this together."""
+        unread, self._unread = self._unread, {}
+        shares = self._ranks.gather(torch.stack(list(unread.values())).tolist())
+        losses = [sum(step) for step in zip(*shares, strict=True)]
+        for number, loss in zip(unread, losses, strict=True):
+            if not math.isfinite(loss):
+                advice = (
+                    "Use precision=bf16." if self.recipe.precision == "fp16" else "Lower the learning rate."
+                )
+                raise UserError(f"the {self._stage.name}'s loss is {loss} at step {number + 1}. {advice}")
+        if self.state.engine.scaler_state().get("scale", 1) < 1:
+            raise UserError(FP16_HOPELESS)
+        return losses
