@@ -167,6 +167,8 @@ def for_prediction(module: Selector | Reader, device: torch.device, precision: s
 def place_tagger(tagger: HubTagger, device: torch.device, precision: str = "auto") -> None:
     """The same for a reader's tagger. On a CPU, "auto" means int8, which changes few of its mentions."""
     arithmetic = resolve(precision, EncoderConfig(cpu_precision="int8"), device)
+    if device.type == "cpu":
+        skip_padding(tagger.model.base_model)
     set_precision(tagger.model.to(device).base_model, arithmetic)
 
 

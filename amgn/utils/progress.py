@@ -13,6 +13,7 @@ def progress(label: str, total: int | None, *, done: int = 0, show: bool = True)
         initial=done,
         unit=" examples",
         disable=not show,
+        position=0,  # A bar within another would move the cursor, even in a log file.
         smoothing=0.05,
         mininterval=0.5 if sys.stderr.isatty() else 30,
         maxinterval=60,
