@@ -73,7 +73,7 @@ class Pipeline:
             checkpoint.load_weights(module, folder / checkpoint.WEIGHTS, f"{name}.")
             for_prediction(module, device, precision)
         if reader.tagger:
-            place_tagger(reader.tagger, device, precision)
+            place_tagger(reader.tagger, config.reader, device, precision)
         encode = PairEncoder(
             load_tokenizer(folder / "selector").backend_tokenizer, config.selector.max_length
         )
@@ -164,9 +164,11 @@ def for_prediction(module: Selector | Reader, device: torch.device, precision: s
     set_precision(module.pretrained()[0], resolve(precision, module.config, device))
 
 
-def place_tagger(tagger: HubTagger, device: torch.device, precision: str = "auto") -> None:
-    """The same for a reader's tagger. On a CPU, "auto" means int8, which changes few of its mentions."""
-    arithmetic = resolve(precision, EncoderConfig(cpu_precision="int8"), device)
+def place_tagger(
+    tagger: HubTagger, reader: EncoderConfig, device: torch.device, precision: str = "auto"
+) -> None:
+    """The same for a reader's tagger, which runs in the arithmetic of that reader's encoder."""
+    arithmetic = resolve(precision, reader, device)
     if device.type == "cpu":
         skip_padding(tagger.model.base_model)
     set_precision(tagger.model.to(device).base_model, arithmetic)

@@ -98,6 +98,7 @@ def test_tagger(benchmark: Any, results: Results, request: pytest.FixtureRequest
         pytest.skip("needs --data, for its sentences")
     from transformers import TokenClassificationPipeline
 
+    from amgn.config import EncoderConfig
     from amgn.data.files import read
     from amgn.data.records import parse_unlabelled
     from amgn.pipeline import place_tagger
@@ -107,7 +108,7 @@ def test_tagger(benchmark: Any, results: Results, request: pytest.FixtureRequest
     name, examples = "dslim/bert-base-NER", read(request.config.getoption("data"), parse_unlabelled, limit=10)
     texts = sorted((s.strip() for e in examples for p in e.paragraphs[:3] for s in p.sentences), key=len)
     ours = HubTagger(name)
-    place_tagger(ours, DEVICE)
+    place_tagger(ours, EncoderConfig(cpu_precision="int8"), DEVICE)
     theirs = TokenClassificationPipeline(
         model=HubTagger(name).model,
         tokenizer=load_tokenizer(name),

@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from amgn_kernels.backends import cpp
 from bench.gpu_check import STEPS
 from tests.environments import fresh_clone, python_with
 
@@ -25,7 +26,7 @@ def rehearse(folder):
     # Unoptimised and without the CUDA library, because this tests the steps and the full build is slow.
     environment = os.environ | {
         "AMGN_CXXFLAGS": "-O0",
-        "AMGN_LIBRARIES": "portable,avx2,avx512",
+        "AMGN_LIBRARIES": f"portable,{cpp.instruction_set()}",
         "PYTHONPATH": "",
     }
     command = ["make", "gpu-check", f"PYTHON={python}", "VENV=.venv", f"ARGS=--rehearse --results {results}"]

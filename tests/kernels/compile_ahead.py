@@ -63,7 +63,7 @@ def compile_case(op, case, dim, training=True):
     rows = []
 
     def compile_only(kernel, grid, tile, *args, **constants):
-        binary = kernel.warmup(*args, **constants, grid=grid, num_warps=tile.warps, num_stages=tile.stages)
+        binary = kernel.warmup(*args, **constants, grid=grid, **launch.compile_options(tile))
         rows.append({"op": op, "dim": dim, **case._asdict(), **describe(binary)})
 
     launch.launch = attention.launch = compile_only

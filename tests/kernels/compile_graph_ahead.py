@@ -12,6 +12,7 @@ import triton
 
 from amgn_kernels import backends, parity
 from amgn_kernels.backends.triton import graph
+from amgn_kernels.backends.triton.launch import compile_options
 from tests.kernels.compile_ahead import AbsentGPU, describe
 from tests.kernels.graph_cases import bind, graph_inputs, random_edge_index
 
@@ -32,7 +33,7 @@ class NumberedGPU(AbsentGPU):
 
 def compile_case(arch, dtype, case):
     def compile_only(kernel, grid, tile, *args):
-        binary = kernel.warmup(*args, grid=grid, num_warps=tile.warps, num_stages=tile.stages)
+        binary = kernel.warmup(*args, grid=grid, **compile_options(tile))
         print(json.dumps({"arch": arch, "score": case["score"], **describe(binary)}), flush=True)
 
     triton.runtime.driver.set_active(NumberedGPU(arch))

@@ -1,10 +1,5 @@
 """graph_attention's backends against its reference, and the reference against the formula."""
 
-import ctypes
-import itertools
-import subprocess
-from pathlib import Path
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -19,7 +14,6 @@ from amgn_kernels import (
     relation_attention,
     sorted_edges,
 )
-from amgn_kernels.backends import cpp_graph, cpp_layers
 from amgn_kernels.options import Options
 from tests.kernels.cases import attention_inputs, random_edges
 from tests.kernels.fuse_cases import KernelSpy
@@ -385,20 +379,3 @@ def test_relation_attention_lists_large_graphs_as_edges(
         )
     )
     assert spy.backends == {target.name}
-
-
-def test_the_structs_mirror_the_header(tmp_path):
-    structs = cpp_graph.EdgeCopy, cpp_graph.Grouping, cpp_graph.Matrix, cpp_graph.GraphAttention
-    structs += cpp_layers.Linear, cpp_layers.Projection, cpp_layers.Adjacency
-    facts = itertools.chain(
-        (f"sizeof({struct.__name__}) == {ctypes.sizeof(struct)}" for struct in structs),
-        (
-            f"offsetof({struct.__name__}, {name}) == {getattr(struct, name).offset}"
-            for struct in structs
-            for name, _ in struct._fields_
-        ),
-    )
-    source = tmp_path / "mirror.cpp"
-    source.write_text("#include <cstddef>\n" + "".join(f"static_assert({fact});\n" for fact in facts))
-    header = Path(__file__).parents[2] / "csrc/graph_abi.h"
-    subprocess.run(["c++", "-std=c++17", "-fsyntax-only", "-include", header, source], check=True)

@@ -11,7 +11,7 @@ from amgn_kernels import BackendUnavailable, group_update
 from amgn_kernels.backends.triton import tiles
 from tests.kernels.cases import Target, check_hop, random_edges, update_inputs
 
-SHARED_MEMORY = {80: 166_912, 86: 101_376, 90: 232_448}
+SHARED_MEMORY = {80: 101_376, 90: 232_448}  # sm_86 and sm_89 run sm_80's code, with only this much.
 
 
 @pytest.mark.parametrize("arch", SHARED_MEMORY)

@@ -132,8 +132,7 @@ def test_init_takes_the_models_settings_and_needs_no_recipe():
 def test_the_starter_trains_in_bf16_only_where_the_processor_has_it(monkeypatch, features, precision):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
     recipe = for_device(load_recipe("starter"), samples.CPU)
-    assert recipe.precision == precision and not (recipe.int8_backward and precision == "bf16")
-    assert not for_device(load_recipe("starter", ["precision=fp32"]), samples.CPU).int8_backward
+    assert recipe.precision == precision and not recipe.int8_backward
     with pytest.raises(UserError, match="int8_backward needs"):
         for_device(load_recipe("paper", ["int8_backward=true"]), samples.CPU)
 

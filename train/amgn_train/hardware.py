@@ -32,13 +32,11 @@ def for_device(recipe: Recipe, device: torch.device) -> Recipe:
         changes["precision"] = "bf16" if has_bf16(device) else "fp32"
     int8_can_run = (
         changes.get("precision", recipe.precision) == "fp32"
-        and not recipe.wants_deepspeed
+        and not (recipe.wants_deepspeed or recipe.compile)
         and resolve("auto", EncoderConfig(cpu_precision="int8"), device) == "int8"
     )
     if recipe.int8_backward and not int8_can_run:
-        raise UserError("int8_backward needs precision=fp32 on an x86 CPU, without DeepSpeed")
-    if recipe.int8_backward is None:
-        changes["int8_backward"] = recipe.precision == "auto" and int8_can_run and not recipe.compile
+        raise UserError("int8_backward needs precision=fp32 on an x86 CPU, without DeepSpeed or compile")
     return recipe.model_copy(update=changes)
 
 

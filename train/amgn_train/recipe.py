@@ -56,7 +56,7 @@ class Runtime(Settings):
     log_steps: Large | None = None  # Between the times that the host waits for the losses.
     pad_lengths: bool | None = None
     prefetch: bool | None = None
-    int8_backward: bool | None = None  # Through frozen layers.
+    int8_backward: bool = False  # Through frozen layers.
 
     compile: bool = False
     cuda_graphs: bool = True

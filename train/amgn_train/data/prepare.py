@@ -138,8 +138,9 @@ class Preparation:
     def _tag(self, tagger: HubTagger, texts: Prepared[_Text]) -> None:
         """Before any fork, so that the workers only look the mentions up."""
         device = self._ranks.device
-        place_tagger(tagger, device)
-        name = fingerprint(_tagger(self._recipe.graph.mentions), device.type, _code())
+        reader = self._recipe.reader
+        place_tagger(tagger, reader, device)
+        name = fingerprint(_tagger(self._recipe.graph.mentions), device.type, reader.cpu_precision, _code())
         cache = self.cache.within(f"mentions-{name}")
         tagger.known = tag_texts(tagger, texts.table["text"].to_pylist(), cache, self._ranks)
         tagger.model.cpu()

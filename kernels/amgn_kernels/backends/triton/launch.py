@@ -28,9 +28,14 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
+def compile_options(tile: Tile) -> dict[str, Any]:
+    # Triton stops fusing multiply-adds by default in 3.10.
+    return {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
+
+
 def launch(kernel: Any, grid: tuple[int, ...], tile: Tile, *args: Any, **constants: Any) -> Any:
     with torch.cuda.device_of(args[0]):
-        return kernel[grid](*args, **constants, num_warps=tile.warps, num_stages=tile.stages)
+        return kernel[grid](*args, **constants, **compile_options(tile))
 
 
 def launch_aligned(

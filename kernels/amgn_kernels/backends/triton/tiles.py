@@ -42,7 +42,7 @@ MANY_NODES = 16_384  # In a batch.
 TILES: Table = {
     "forward": {
         TileKey(2, 128): Tile(16, 64, 64, 4, 2, resident=True),
-        TileKey(2, 128, True): Tile(64, 64, 64, 4, 3, per_graph=True),
+        TileKey(2, 128, True): Tile(64, 64, 64, 8, 3, per_graph=True),  # Four warps would spill.
         TileKey(2, 512): Tile(16, 32, 64, 8, 2),
         TileKey(4, 128): Tile(32, 32, 64, 4, 2),
         TileKey(4, 512): Tile(16, 16, 64, 8, 1),
