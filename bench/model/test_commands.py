@@ -71,7 +71,7 @@ def test_predict(benchmark: Any, results: Results, data: str, model: list[object
     finished = benchmark.pedantic(lambda: _amgn("predict", half, "--out", out, *model))
     scores = json.loads(_amgn("evaluate", out, half, "--json").output)
     _record(results, f"predict, {len(records)} questions, joint F1 {100 * scores['joint_f1']:.1f}", finished)
-    results.at_least("amgn predict, questions a second", len(records) / finished.seconds, 2)
+    results.at_least("amgn predict, questions per second", len(records) / finished.seconds, 2)
     results.at_most("amgn predict, MB", finished.peak_mb, 3000)
 
 

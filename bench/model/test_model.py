@@ -15,10 +15,9 @@ from torch.utils._pytree import tree_map_only
 from amgn.features.batch import Batch, collate
 from amgn.readers.amgn.config import AMGNConfig
 from amgn.readers.amgn.model import AMGNReader
-from amgn.readers.amgn.updates import Updates
 from amgn_kernels import GroupUpdate
 from amgn_kernels.bench.results import Results
-from amgn_kernels.bench.timing import DEVICE, Run, interleave, peak_megabytes
+from amgn_kernels.bench.timing import DEVICE, Run, Timing, interleave, peak_megabytes
 from amgn_train.data.batches import epoch_batches
 from amgn_train.engines.base import autocast
 from amgn_train.hardware import for_device
@@ -26,7 +25,7 @@ from amgn_train.ranks import Ranks
 from amgn_train.recipe import Recipe, load_recipe
 from amgn_train.trainer import Stage, Trainer
 from bench.model import synthetic
-from bench.model.timeline import split_by_stage
+from bench.model.timeline import split_by_stage, split_prediction
 
 # RoBERTa's tokens in a question with its gold paragraphs and a distractor, over 1,254 of HotpotQA's.
 _DECILES = (116, 230, 264, 292, 316, 342, 368, 399, 428, 481, 512)
@@ -57,43 +56,22 @@ def _parity(reader: AMGNReader, twin: AMGNReader, batch: Batch) -> float:
     return max(float((a - b).abs().max()) for a, b in zip(ours, theirs, strict=True))
 
 
-def _stages(reader: AMGNReader, forward: Run) -> dict[str, Run]:
-    """Each stage run alone, on the inputs that it gets in `forward`."""
-    stages: dict[str, list[nn.Module]] = {
-        "encoder": [reader.encoder],
-        "bi-attention and pooling": [reader.bi_attention, reader.pooling],
-        "reasoning": [reader.reasoning],
-        "of which graph updates": [m for m in reader.modules() if isinstance(m, Updates)],
-        "support head and cascade": [reader.support_head, reader.cascade],
-    }
-    calls: dict[nn.Module, list[Any]] = {module: [] for modules in stages.values() for module in modules}
-
-    def record(module: nn.Module, args: Any, kwargs: Any) -> None:
-        calls[module].append(tree_map_only(Tensor, Tensor.clone, (args, kwargs)))
-
-    hooks = [module.register_forward_pre_hook(record, with_kwargs=True) for module in calls]
-    torch.no_grad()(forward)()
-    for hook in hooks:
-        hook.remove()
-
-    def alone(modules: list[nn.Module]) -> Run:
-        return torch.no_grad()(lambda: [m(*args, **kwargs) for m in modules for args, kwargs in calls[m]])
-
-    return {name: alone(modules) for name, modules in stages.items()}
-
-
-def _record(results: Results, benchmark: Any, runs: dict[str, Run], **columns: Any) -> None:
-    timings = interleave(runs, benchmark, budget=10.0)
-    for stage, timing in timings.items():
-        peak = peak_megabytes(runs[stage]) if stage.startswith("whole") else None
-        results.add(
-            "model",
-            **columns,
-            stage=stage,
-            **timing._asdict(),
-            share=timing.ms / timings["whole"].ms,
-            peak_mb=peak,
-        )
+def _record(
+    results: Results,
+    runs: dict[str, Run],
+    timings: dict[str, Timing],
+    stages: dict[str, float],
+    steps: int = 1,
+    **columns: Any,
+) -> None:
+    """A row for each whole run, and one for each stage with its share of the first."""
+    whole = timings["whole"].ms
+    add = partial(results.add, "model", **columns)
+    for name, (ms, spread) in timings.items():
+        add(stage=name, ms=ms / steps, spread=spread, share=ms / whole, peak_mb=peak_megabytes(runs[name]))
+    for stage, taken in stages.items():
+        share = taken / sum(stages.values())
+        add(stage=stage, ms=share * whole / steps, share=share)
 
 
 def _plain_loop(reader: AMGNReader, batches: list[Batch], recipe: Recipe) -> Run:
@@ -143,22 +121,18 @@ def test_training_step(benchmark: Any, results: Results, rehearse: bool) -> None
 
     runs = {"whole": ours, _PLAIN: _plain_loop(plain, [load(group.tolist()) for group in groups], recipe)}
     timings = interleave(runs, benchmark, budget=0 if rehearse else 10.0)
-    whole, stages = timings["whole"].ms, split_by_stage(reader, ours)
-    shares = {stage: taken / sum(stages.values()) for stage, taken in stages.items()}
+    stages = split_by_stage(reader, ours)
     columns = {"work": "training step", "recipe": name, "questions": size, "dtype": recipe.precision}
-    add = partial(results.add, "model", **columns, error=error)
-    for stage, (ms, spread) in timings.items():
-        add(stage=stage, ms=ms / steps, spread=spread, share=ms / whole, peak_mb=peak_megabytes(runs[stage]))
-    for stage, share in shares.items():
-        add(stage=stage, ms=share * whole / steps, share=share)
+    _record(results, runs, timings, stages, steps=steps, **columns, error=error)
     if name == "paper":
-        results.at_least("training step against a plain autocast loop", timings[_PLAIN].ms / whole, 1.5)
-        results.at_most("share of a training step outside the encoder", 1 - shares["encoder"], 0.15)
+        speed = timings[_PLAIN].ms / timings["whole"].ms
+        results.at_least("training step against a plain autocast loop", speed, 1.5)
+        outside = 1 - stages["encoder"] / sum(stages.values())
+        results.at_most("share of a training step outside the encoder", outside, 0.15)
 
 
 def test_prediction(benchmark: Any, results: Results, rehearse: bool, request: pytest.FixtureRequest) -> None:
     pytest.importorskip("spacy")
-    pytest.importorskip("ijson")
     from amgn.data.files import read
     from amgn.data.records import parse_unlabelled
     from amgn.features.featurize import Featurizer
@@ -194,22 +168,9 @@ def test_prediction(benchmark: Any, results: Results, rehearse: bool, request: p
     rows = list(map(featurize, examples, chosen))
     batch = collate(rows, reader.graph, DEVICE)
     error = _parity(reader, _on_the_reference(reader), batch)
-    with torch.no_grad():
-        outputs, traces = zip(*reader.read(rows), strict=True)
-    runs: dict[str, Run] = {
-        "whole": lambda: list(pipeline.predict(examples)),
-        "selector": lambda: pipeline.select(examples),
-        "tokens, mentions and graph": lambda: list(map(featurize, examples, chosen)),
-        **_stages(reader, lambda: reader(batch)),
-        "decoding": lambda: list(map(reader.interpret, examples, selections, rows, outputs, traces)),
-    }
-    _record(
-        results,
-        benchmark,
-        runs,
-        work="prediction",
-        recipe=name,
-        questions=len(examples),
-        dtype=" and ".join(dict.fromkeys(pipeline.precisions)),
-        error=error,
-    )
+    runs: dict[str, Run] = {"whole": lambda: list(pipeline.predict(examples))}
+    timings = interleave(runs, benchmark, budget=0 if rehearse else 10.0)
+    stages = split_prediction(pipeline.selector, reader, runs["whole"])
+    dtype = " and ".join(dict.fromkeys(pipeline.precisions))
+    columns = {"work": "prediction", "recipe": name, "questions": len(examples), "dtype": dtype}
+    _record(results, runs, timings, stages, **columns, error=error)

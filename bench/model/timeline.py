@@ -1,9 +1,11 @@
-"""Dividing a training step among the reader's stages as it runs, so that the shares add up to the whole."""
+"""Dividing a training step or a prediction among its stages as it runs, so that the shares add up."""
 
 import time
 from collections import Counter
+from contextlib import ExitStack
 from itertools import pairwise
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -67,4 +69,37 @@ def split_by_stage(reader: AMGNReader, run: Run) -> dict[str, float]:
     line.mark("")
     for hook in hooks:
         hook.remove()
+    return line.milliseconds()
+
+
+def split_prediction(selector: nn.Module, reader: AMGNReader, run: Run) -> dict[str, float]:
+    """The milliseconds that each stage takes of `run`. A stage inside another counts only for itself."""
+    line = _Timeline()
+
+    def timed(stage: str, function: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            outer = line.marks[-1][0]
+            line.mark(stage)
+            result = function(*args, **kwargs)
+            line.mark(outer)
+            return result
+
+        return call
+
+    stages = [
+        ("selector", selector, "select"),
+        ("tokens, mentions and graph", reader, "row"),
+        ("heads and cascade", reader, "forward"),
+        ("encoder", reader.encoder, "forward"),
+        *(("bi-attention and pooling", part, "forward") for part in (reader.bi_attention, reader.pooling)),
+        ("the rest of reasoning", reader.reasoning, "forward"),
+        *(("graph updates", part, "forward") for part in reader.modules() if isinstance(part, Updates)),
+    ]
+    with ExitStack() as stack:
+        for stage, owner, method in stages:
+            stack.enter_context(mock.patch.object(owner, method, timed(stage, getattr(owner, method))))
+        synchronize()
+        line.mark("batching, decoding and chains")
+        run()
+        line.mark("")
     return line.milliseconds()
