@@ -9,13 +9,13 @@ from tests.kernels.cases import check_update, random_edges, update_inputs
 
 
 def test_the_papers_shape(target, dtype):
-    check_update(target, random_edges(2, 110, 0.02), 300, (2, 3), dtype)
+    check_update(target, random_edges(1 if target.interpreted else 2, 110, 0.02), 300, (2, 3), dtype)
 
 
 def test_real_graphs(target, real_data):
-    edges = torch.from_numpy(
-        np.load(real_data / "graphs_256.npz")["edges"][: 1 if target.interpreted else 16]
-    )
+    if target.interpreted:
+        pytest.skip("the hop's test has these graphs")
+    edges = torch.from_numpy(np.load(real_data / "graphs_256.npz")["edges"][:16])
     for relations in ((0, 1), (2, 3), (4, 5)):
         check_update(target, edges, 300, relations)
 

@@ -64,8 +64,9 @@ def test_any_strides(target, layout):
 
 @ends
 def test_the_same_bits_on_every_run(target, dtype, normalize):
-    graphs, nodes = (1, 20) if target.interpreted else (8, 105)
-    *inputs, edges = attention_inputs(random_edges(graphs, nodes, 0.1), 2, 3, 70, False, dtype, target.device)
+    if target.interpreted:
+        pytest.skip("the interpreter runs one program at a time")
+    *inputs, edges = attention_inputs(random_edges(8, 105, 0.1), 2, 3, 70, False, dtype, target.device)
     upstream = torch.randn_like(inputs[2])
 
     def op(*leaves):
