@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from amgn.config import EncoderConfig
 from amgn.errors import UserError
+from amgn_kernels.onednn import int8_product
+from amgn_kernels.torch_private import map_tensors
 
 PRECISIONS = ("auto", "fp32", "bf16", "fp16", "int8")
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -38,9 +39,8 @@ class Int8Linear(nn.Module):
         super().__init__()
         weight = layer.weight.detach()
         self._scale = weight.abs().amax(1).clamp(min=1e-12) / _WEIGHT_LEVELS
-        self._zero = torch.zeros(len(weight), dtype=torch.long)
         levels = (weight / self._scale[:, None]).round()
-        self._packed = torch.ops.onednn.qlinear_prepack(levels.to(torch.int8), None)
+        self._product = int8_product(levels.to(torch.int8), self._scale)
         self._sums = levels.sum(1) * self._scale
         self._bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias.detach()
 
@@ -50,9 +50,7 @@ class Int8Linear(nn.Module):
         low, high = rows.amin(1, keepdim=True), rows.amax(1, keepdim=True)
         step = (high - low).clamp(min=1e-12) / 255
         levels = (rows - (low - step / 2)).div_(step).to(torch.uint8)
-        outputs = torch.ops.onednn.qlinear_pointwise(
-            levels, 1.0, 0, self._packed, self._scale, self._zero, None, 1.0, 0, torch.float32, "none", [], ""
-        )
+        outputs = self._product(levels)
         outputs = torch.addcmul(self._bias, outputs, step, out=outputs).addcmul_(low, self._sums)
         return outputs.view(*inputs.shape[:-1], -1)
 
@@ -71,6 +69,6 @@ def set_precision(encoder: nn.Module, precision: str) -> None:
         @wraps(forward)
         def in_half(*args: Any, **kwargs: Any) -> Any:
             with torch.autocast(device.type, _HALVES[precision]):
-                return tree_map_only(Tensor, Tensor.float, forward(*args, **kwargs))
+                return map_tensors(Tensor.float, forward(*args, **kwargs))
 
         encoder.forward = in_half

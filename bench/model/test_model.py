@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import pytest
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import nn
 
 from amgn.features.batch import Batch, collate
 from amgn.readers.amgn.config import AMGNConfig
@@ -18,6 +17,7 @@ from amgn.readers.amgn.model import AMGNReader
 from amgn_kernels import GroupUpdate
 from amgn_kernels.bench.results import Results
 from amgn_kernels.bench.timing import DEVICE, Run, Timing, interleave, peak_megabytes
+from amgn_kernels.torch_private import map_tensors
 from amgn_train.data.batches import epoch_batches
 from amgn_train.engines.base import autocast
 from amgn_train.hardware import for_device
@@ -80,7 +80,7 @@ def _plain_loop(reader: AMGNReader, batches: list[Batch], recipe: Recipe) -> Run
 
     def run() -> None:
         for batch in batches:
-            inputs = tree_map_only(Tensor, lambda tensor: tensor.to(DEVICE), batch)
+            inputs = map_tensors(lambda tensor: tensor.to(DEVICE), batch)
             with autocast(DEVICE, recipe.precision):
                 output = reader(inputs)
             loss = reader.loss(output, inputs).mean()

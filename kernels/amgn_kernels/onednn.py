@@ -1,8 +1,9 @@
 """Matrix products through oneDNN, which on AMD processors is twice as fast as torch's default, MKL.
 
-torch has no public call for this, so its private operator is used here and nowhere else.
+torch has no public call for these, so its private operators are used here and nowhere else.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +16,14 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not (weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.contiguous()
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+
+def int8_product(weight: Tensor, scale: Tensor) -> Callable[[Tensor], Tensor]:
+    """Pack an (O, I) int8 weight with an (O,) scale. Returns its float32 product with (M, I) uint8 rows."""
+    packed, zero = torch.ops.onednn.qlinear_prepack(weight, None), torch.zeros(len(weight), dtype=torch.long)
+    return lambda rows: torch.ops.onednn.qlinear_pointwise(
+        rows, 1.0, 0, packed, scale, zero, None, 1.0, 0, torch.float32, "none", [], ""
+    )
 
 
 class _Linear(torch.autograd.Function):

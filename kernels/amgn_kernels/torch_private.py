@@ -1,8 +1,12 @@
 """Every use of torch's private functions, so that a new release of torch breaks only this file."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map_only
 
 
 def is_traced(tensor: Tensor) -> bool:
@@ -29,6 +33,11 @@ def has_storage(tensor: Tensor) -> bool:
 def version(tensor: Tensor) -> int | None:
     """A count of the tensor's changes in place, or None for an inference tensor, which keeps none."""
     return None if tensor.is_inference() else tensor._version
+
+
+def map_tensors(function: Callable[[Tensor], Any], nested: Any) -> Any:
+    """A copy of nested tuples, lists and dicts, with `function` applied to each tensor."""
+    return tree_map_only(Tensor, function, nested)
 
 
 def assert_async(condition: Tensor, message: str) -> None:

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,3 +31,11 @@ def test_it_runs_on_onednn_and_has_second_derivatives():
         found.append(torch.autograd.grad(grad.sum(), weight))
     assert onednn.applies(rows, weight)
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_the_int8_product_is_exact_for_weights_of_seven_bits():
+    rows, weight = torch.randint(256, (5, 33), dtype=torch.uint8), torch.randint(-63, 64, (7, 33))
+    scale = torch.rand(7)
+    found = onednn.int8_product(weight.to(torch.int8), scale)(rows)
+    torch.testing.assert_close(found, (rows.long() @ weight.T) * scale)

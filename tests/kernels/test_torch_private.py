@@ -50,3 +50,7 @@ def test_a_false_assertion_raises():
     torch_private.assert_async(torch.tensor(True), "never")
     with pytest.raises(RuntimeError, match="out of range"):
         torch_private.assert_async(torch.tensor(False), "out of range")
+
+
+def test_only_the_tensors_of_a_nested_value_are_mapped():
+    assert torch_private.map_tensors(len, {"a": (X, "text"), "b": [X]}) == {"a": (2, "text"), "b": [2]}

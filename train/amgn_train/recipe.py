@@ -59,7 +59,7 @@ class Runtime(Settings):
     int8_backward: bool = False  # Through frozen layers.
 
     compile: bool = False
-    cuda_graphs: bool = True
+    cuda_graphs: bool = False
     gradient_checkpointing: bool = False
     zero_stage: int | None = Field(default=None, ge=1, le=3)
     offload_optimizer: bool = False
