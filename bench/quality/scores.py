@@ -97,10 +97,10 @@ def compare(models: Sequence[Path], examples: Sequence[Example], precision: str)
                 reading[n] += time.perf_counter() - started
                 rows[n] += map(_figures, window, explanations)
             bar.update(len(window))
-    print(f"the selector: {selecting / len(examples):.3f} s a question")
+    print(f"the selector: {selecting / len(examples):.3f} s per question")
     for model, found, seconds in zip(models, rows, reading, strict=True):
         _print(str(model), found, None if found is rows[0] else rows[0])
-        print(f"  the reader: {seconds / len(examples):.3f} s a question")
+        print(f"  the reader: {seconds / len(examples):.3f} s per question")
 
 
 def ask_pooled(

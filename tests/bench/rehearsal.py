@@ -23,6 +23,8 @@ def rehearse(folder):
         python_with(IMAGE, folder / "venv"),
         folder / "out",
     )
+    for link in folder.glob("venv/lib/*/site-packages/pydantic*"):
+        link.unlink()  # The newest typer brings it, and the image's does not.
     # Unoptimised and without the CUDA library, because this tests the steps and the full build is slow.
     environment = os.environ | {
         "AMGN_CXXFLAGS": "-O0",
