@@ -6,11 +6,10 @@ from collections.abc import Iterator, Set
 from dataclasses import replace
 
 import regex
-from spacy.lang.en.stop_words import STOP_WORDS
 
 from amgn.data.example import Example
 from amgn.text.mentions import MONTHS
-from amgn.text.words import WORD, fold
+from amgn.text.words import STOP_WORDS, WORD, fold
 
 _OPENING = regex.compile(r"(?:^\W*|(?<=\p{Ll}{3}|\d)[.?!]\s+)\K\w")
 _CAPITALISED = {fold(word): word for word in ("I", *MONTHS) if word not in ("May", "March")}

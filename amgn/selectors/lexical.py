@@ -6,11 +6,9 @@ They read whole paragraphs, where the selector's encoder sees only the start of 
 from collections.abc import Sequence, Set
 from itertools import pairwise
 
-from spacy.lang.en.stop_words import STOP_WORDS
-
 from amgn.data.example import Paragraph
 from amgn.text.titles import subject
-from amgn.text.words import TERM
+from amgn.text.words import STOP_WORDS, TERM
 
 OWN_FEATURES = 7
 LINK_FEATURES = 16

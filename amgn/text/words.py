@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from importlib.metadata import distribution
+from runpy import run_path
 
 import regex
 
@@ -9,6 +11,10 @@ from amgn.text.spaces import is_blank
 
 Span = tuple[int, int]  # A half-open range of characters.
 
+# spaCy's, read from its file because importing spaCy takes seconds. Saved models have learnt on these.
+STOP_WORDS: set[str] = run_path(str(distribution("spacy").locate_file("spacy/lang/en/stop_words.py")))[
+    "STOP_WORDS"
+]
 # What names, titles and lexical features are compared by. Saved models have learnt on exactly these.
 TERM = re.compile(r"\w+")
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -79,8 +85,6 @@ def fold(text: str) -> str:
 
 def stems(text: str) -> set[str]:
     """The rough stems of the words that are not stop words."""
-    from spacy.lang.en.stop_words import STOP_WORDS
-
     return {
         w.removesuffix("s")[:_STEM] if w.isalpha() else w for w in set(WORD.findall(fold(text))) - STOP_WORDS
     }
