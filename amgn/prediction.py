@@ -29,6 +29,8 @@ class Step(Quote):
     weight: float | None  # Of the step to here, from 0 to 1. None at the start of a walk.
     question: str | None = None  # The sub-question that this answers.
     relation: str | None = None  # The graph's relation that carries most of `weight`.
+    # An uncited node that lies between the step before and this one. `weight` is then of the link from it.
+    via: "Step | None" = None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         self.elements.append((tag, dict(attributes), []))
-        if tag not in ("meta", "td"):
+        if tag not in ("meta", "td", "br"):
             self._open.append(self.elements[-1])
 
     def handle_endtag(self, tag):

@@ -19,6 +19,18 @@ class HeatMap(NamedTuple):
     walked: Container[tuple[int, int]] = ()  # The chain's cells.
 
 
+class Graph(NamedTuple):
+    """The part of a reader's graph that a page draws. Nodes are known by their numbers."""
+
+    nodes: Mapping[int, tuple[str, Quote]]  # Each one's kind and place.
+    links: Mapping[
+        tuple[int, int], tuple[float, str]
+    ]  # The weight from one node to another, and its relation.
+    walks: Sequence[Sequence[int]]  # The chain's nodes, with those that it passes through.
+    steps: Sequence[int]  # The node of each step. The answer, which is last, has none.
+    size: int  # How many nodes the whole graph has.
+
+
 @dataclass(frozen=True)
 class Explanation:
     example: Example
@@ -30,6 +42,7 @@ class Explanation:
     heat_maps: Callable[[], Iterable[HeatMap]] = tuple  # Deferred, since only a page needs them.
     # Deferred by a reader whose chain costs more work. Until `with_chain`, the prediction then has none.
     find_chain: Callable[[], tuple[Step, ...]] | None = None
+    graph: Callable[[], Graph | None] = lambda: None  # Deferred as the heat maps are.
 
     def with_chain(self) -> Self:
         """The same explanation, with the chain in its prediction."""

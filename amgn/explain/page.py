@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from amgn.data.example import Paragraph
+from amgn.explain.drawing import draw
 from amgn.explain.explanation import Explanation, sentence_labels
 from amgn.features.features import DROPPED
 from amgn.prediction import Quote
 
 _SIGNATURE = b'<meta name="generator" content="amgn">'
+_LOW_CONFIDENCE = 0.5  # Under this, the model itself finds its answer less likely than not.
 
 
 class Piece(NamedTuple):
@@ -77,7 +79,7 @@ def render(explanation: Explanation) -> str:
     """Draw the page.
 
     Args:
-        explanation: From `Pipeline.explain`. Its heat maps are computed now.
+        explanation: From `Pipeline.explain`. Its graph and heat maps are computed now.
 
     Returns:
         The whole HTML document.
@@ -86,6 +88,7 @@ def render(explanation: Explanation) -> str:
 
     example, prediction = explanation.example, explanation.prediction
     places = _places([example.paragraphs[index] for index in prediction.paragraph_indices])
+    graph = explanation.graph()
     environment = Environment(
         loader=PackageLoader("amgn.explain", "."),
         autoescape=True,
@@ -96,7 +99,9 @@ def render(explanation: Explanation) -> str:
     return environment.get_template("page.html").render(
         question=example.question,
         prediction=prediction,
+        unsure=prediction.confidence < _LOW_CONFIDENCE,
         labels=sentence_labels(explanation.sentences),
+        drawing=draw(graph, explanation) if graph else None,
         chain_note=explanation.chain_note,
         read=[
             _paragraph(explanation, *read) for read in zip(prediction.paragraph_indices, places, strict=True)

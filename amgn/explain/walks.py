@@ -1,6 +1,6 @@
 """Walks along a graph's weights, as a reasoning chain and on heat maps."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import pairwise
 
 from torch import Tensor
@@ -46,8 +46,8 @@ def steps_along(nodes: Nodes, path: Path) -> tuple[Step, ...]:
     return tuple(Step(**nodes.places[n] or {}, kind=nodes.kinds[n], weight=weight) for n, weight in path)
 
 
-def shown_entities(merit: Sequence[float], visited: Sequence[int]) -> tuple[list[int], str]:
-    """The entities that a heat map has room for, the chain's first, and what to call them."""
+def shown_entities(merit: Sequence[float], visited: Container[int]) -> tuple[list[int], str]:
+    """The entities that a heat map or a drawing has room for, the chain's first, and what to call them."""
     best = sorted(range(len(merit)), key=lambda n: (n not in visited, -merit[n]))[:_SHOWN_ENTITIES]
     return sorted(best), "entities" if len(best) == len(merit) else f"{len(best)} of {len(merit)} entities"
 
@@ -59,7 +59,7 @@ def node_map(
     weights: Tensor,
     rows: Sequence[int],
     columns: Sequence[int],
-    visited: Sequence[int],
+    *walks: Sequence[int],
 ) -> HeatMap:
     """A heat map of the weights between some of a question's nodes.
 
@@ -70,7 +70,7 @@ def node_map(
         weights: (N, N), from a row to a column.
         rows: The nodes that are shown as rows.
         columns: Those shown as columns.
-        visited: A walk, whose steps are marked.
+        walks: Those whose steps are marked.
 
     Returns:
         The map.
@@ -83,11 +83,12 @@ def node_map(
         label = labels[place["paragraph"], place["sentence"]]
         return label if nodes.kinds[node] == "sentence" else f"{label} {place['text']}"
 
+    steps = (step for visited in walks for step in pairwise(visited))
     return HeatMap(
         f"Hop {hop + 1}",
         caption,
         list(map(name, rows)),
         list(map(name, columns)),
         weights[list(rows)][:, list(columns)].tolist(),
-        {(rows.index(i), columns.index(j)) for i, j in pairwise(visited) if i in rows and j in columns},
+        {(rows.index(i), columns.index(j)) for i, j in steps if i in rows and j in columns},
     )

@@ -1,44 +1,52 @@
-"""How often AMGN's chain ends on a gold fact, beside walks that have learnt nothing."""
+"""How well AMGN's chain explains an answer, beside the citations that it is built from."""
 
-from collections.abc import Sequence
-
-import torch
+from collections.abc import Iterable
+from itertools import pairwise
 
 from amgn.data.example import Example
-from amgn.explain.walks import walk
-from amgn.readers.amgn import chain
+from amgn.prediction import Quote
+from amgn.readers.amgn.chain import GraphExplanation
+from amgn.readers.amgn.links import first_hop_links
+from amgn.readers.amgn.search import find_walks
 
 
-def random_walk(start: torch.Tensor, steps: Sequence[torch.Tensor]) -> torch.Tensor:
-    """(N,): the exact probabilities of ending at each node, with every neighbour as likely as another.
-
-    Like the chain, it keeps out of dead ends: it counts only the walks that finish.
-    """
-    probs = start.double()
-    for weights in steps:
-        if (moved := probs @ _even(weights)).any():
-            probs = moved
-    return probs / probs.sum().clamp(min=1e-300)
-
-
-def _even(weights: torch.Tensor) -> torch.Tensor:
-    linked = (weights > 0).double()
-    return linked / linked.sum(1, keepdim=True).clamp(min=1)
-
-
-def chain_figures(example: Example, explanation: chain.GraphExplanation) -> dict[str, float]:
-    """Whether each kind of walk ends on a gold supporting fact. Having no chain is a miss."""
+def _covers(example: Example, sentences: Iterable[Quote]) -> bool:
+    """Whether the sentences have a gold fact of every gold paragraph."""
     assert example.labels
-    nodes = explanation.nodes
-    facts = (example.paragraphs[s["paragraph"]].cite(s["sentence"]) for s in nodes.sentences)
-    gold = torch.zeros(len(nodes.kinds), dtype=torch.bool)
-    gold[nodes.blocks["sentence"]] = torch.tensor([fact in example.labels.facts for fact in facts])
-    start = chain.starts(nodes)
-    steps = chain.moves(nodes, chain.chain_layers(explanation.schema, explanation.attention))
-    (traced, _), (even, _) = walk(start, steps), walk(start, list(map(_even, steps)))
+    facts = example.labels.facts
+    return example.is_covered_by(
+        s.paragraph for s in sentences if example.paragraphs[s.paragraph].cite(s.sentence) in facts
+    )
+
+
+def chain_figures(example: Example, explanation: GraphExplanation) -> dict[str, float]:
+    """One question's figures, named by its type in the labels. The prediction must have its chain."""
+    assert example.labels
+    nodes, prediction = explanation.nodes, explanation.prediction
+    chain = prediction.chain
+    links = first_hop_links(explanation.schema, explanation.attention)
+    even = {pair: link._replace(weight=1.0) for pair, link in links.items()}
+    evenly = (
+        Quote(**nodes.places[n] or {})
+        for walk in find_walks(nodes, even, prediction)
+        for n in walk.nodes
+        if nodes.kinds[n] == "sentence" and n not in walk.passed
+    )
+    walks = 1 + sum(step.weight is None for step in chain[1:])
     figures = {
-        "chain ends on gold": float(bool(traced) and gold[traced[-1][0]]),
-        "likeliest walk at even weights": float(bool(even) and gold[even[-1][0]]),
-        "random walk": float(random_walk(start, steps)[gold].sum()),
+        "chain has gold": _covers(example, (step for step in chain if step.kind == "sentence")),
+        "so at even weights": _covers(example, evenly),
+        "evidence has gold": _covers(example, prediction.evidence),
+        "starts at an entity": chain[0].kind == "entity",
+        "one walk": walks == 1,
+        "two walks": walks == 2,
+        "passes an opening": any(step.via for step in chain),
     }
-    return figures | {"chain less random walk": figures["chain ends on gold"] - figures["random walk"]}
+    passed = (part for step in chain for part in (step.via, step) if part)
+    crossing = [
+        b.weight for a, b in pairwise(passed) if b.relation and b.weight and a.paragraph != b.paragraph
+    ]
+    if crossing:
+        figures["crossing under 0.1"] = min(crossing) < 0.1
+    kind = example.labels.type or "all"
+    return {f"{kind}: {name}": float(figure) for name, figure in figures.items()}

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -31,9 +32,20 @@ def test_the_page_shows_the_prediction_and_the_real_weights(amgn_command, model,
     assert page.texts("bdi", "fact") == [evidence.text for evidence in prediction.evidence]
     assert page.texts("mark")[0] == prediction.answer == "".join(page.texts("mark")[2:])
     assert "".join(page.texts("span", "mention")[1:]) == "".join(e["text"] for e in shown.nodes.entities)
-    assert [step.kind for step in prediction.chain] == ["entity", "entity", "sentence", "sentence"]
+    assert (prediction.chain[-1].kind, prediction.chain[-1].text) == ("answer", prediction.answer)
+    links = [f"{s.weight:.2f}" for step in prediction.chain for s in (step.via, step) if s and s.relation]
+    assert [tip[-4:] for tip in page.texts("path", "arrow")] == links != []
     walked = [a["title"] for _, a, _ in page.elements if a.get("class") == "walked"]
-    assert walked == [f"{step.weight:.2f}" for step in prediction.chain[1:]] and len(page.texts("table")) == 8
+    assert sorted(walked) == sorted(links) and len(page.texts("table")) == 8
+    (folded,) = (element for element in page.elements if element[0] == "details")
+    assert "open" not in folded[1] and all(table in "".join(folded[2]) for table in page.texts("table"))
+
+
+@pytest.mark.parametrize(("confidence", "marked"), [(0.49, True), (0.5, False)])
+def test_the_page_marks_low_confidence(pipeline, confidence, marked):
+    (shown,) = pipeline.explain(samples.examples()[:1])
+    shown = replace(shown, prediction=replace(shown.prediction, confidence=confidence))
+    assert ("Low confidence." in Page(render(shown)).texts("b")) == marked
 
 
 def test_users_text_stays_text(amgn_command, model, tmp_path):
@@ -91,7 +103,8 @@ def test_a_model_with_no_graph_has_a_page_and_no_chain(train, amgn_command, tmp_
     train("--out", tmp_path / "model", "--set", "reader.hops=0")
     options = ["--model", tmp_path / "model", "--html", tmp_path / "a.html"]
     assert "Chain" not in amgn_command("ask", "Where?", samples.NOTES, *options).stdout
-    assert not Page((tmp_path / "a.html").read_text()).texts("table")
+    page = Page((tmp_path / "a.html").read_text())
+    assert not page.texts("table") and not page.texts("svg")
 
 
 def test_the_page_holds_only_what_was_read(amgn_command, model, tmp_path):

@@ -16,6 +16,7 @@ import pytest
 from amgn import Pipeline
 from amgn.data.records import parse_unlabelled
 from amgn.errors import UserError
+from amgn.explain.page import render
 from amgn.graph import register_node_kind, register_relation, relation
 from amgn.graph.schema import NODE_KINDS, RELATIONS
 from amgn.readers import READER_TYPES, READERS, register_reader
@@ -87,7 +88,7 @@ def test_an_installed_relation_trains_saves_loads_and_is_on_the_page(site, train
     amgn_command(*asking)
     page = Page(Path("why.html").read_text())
     assert page.texts("figcaption").count("ALIAS: entities attend to each other (acronym)") == 2
-    assert "acronym" in page.texts("small", "relation")
+    assert any("ESA" in tip and ": acronym, " in tip for tip in page.texts("path"))
 
     forget()
     code = site / "acronyms.py"
@@ -125,8 +126,9 @@ def test_a_kind_of_node_by_a_call(train, tmp_path):
     train("--out", "model", *QUICK, "--set", "graph.groups.quotes=quoted_in")
     record = {"question": "What did Caesar say?", "context": [["Caesar", ['He said "the die is cast".']]]}
     (shown,) = Pipeline.from_pretrained("model").explain([parse_unlabelled("id", record)])
-    last = shown.prediction.chain[-1]
-    assert (last.kind, last.text, last.relation) == ("quotation", "the die is cast", "quoted_in")
+    page = Page(render(shown))
+    assert "quotation: the die is cast" in page.texts("title")
+    assert any(": quoted_in, " in tip for tip in page.texts("path"))
     del NODE_KINDS._added["quotation"]
     with pytest.raises(UserError, match="the node kind 'quotation' is not installed"):
         Pipeline.from_pretrained("model")
@@ -166,7 +168,8 @@ def test_the_recipe_of_the_page_on_graphs_trains_and_loads(train):
     train("--recipe", "wide.toml", "--out", "model", *QUICK)
     pipeline = Pipeline.from_pretrained("model")
     assert pipeline.config.reader == load_recipe("wide.toml").reader
-    assert "paragraph" in [step.kind for step in pipeline.ask("Where is Paris?", samples.NOTES).chain]
+    (shown,) = pipeline.explain(samples.examples()[:1])
+    assert any(": in_paragraph, " in tip for tip in Page(render(shown)).texts("path"))
 
 
 def test_a_plugins_mistakes_are_named(train):

@@ -86,6 +86,9 @@ def test_any_logits_give_real_text_and_real_sentences(context, seed):
         (title, i) for title, sentences in context for i, text in enumerate(sentences) if not is_blank(text)
     }
     assert prediction.supporting_facts and set(prediction.supporting_facts) <= real
+    assert (prediction.source.paragraph, prediction.source.sentence) in {
+        (evidence.paragraph, evidence.sentence) for evidence in prediction.evidence
+    }
 
 
 def test_the_selectors_pairs_share_the_vote_and_the_answers_paragraph_is_cited():

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils._pytree import tree_leaves
 
 from amgn import Pipeline
+from amgn.explain.walks import steps_along, walk
 from amgn.features.featurize import Featurizer
 from amgn.nn.encoder import load_tokenizer
 from tests import samples
@@ -93,6 +94,13 @@ def test_a_model_in_format_3_gives_the_logits_that_it_gave_when_saved(format_3, 
         assert loss.tolist() == pytest.approx(wanted["loss"], rel=1e-4, abs=1e-4)
 
 
+def attention_walk(shown):
+    """That release's chain for AMGN, the likeliest walk along the first hop. It pins the attention."""
+    start = torch.tensor(shown.nodes.asked() + [False] * len(shown.nodes.sentences))
+    path, _ = walk(start, [layer.weights for layer in shown.attention if layer.hop == 0])
+    return steps_along(shown.nodes, path)
+
+
 def test_a_model_in_format_3_predicts_what_it_did_when_saved(format_3):
     """Questions go in as they were typed, since that release did not respell them."""
     _, pipeline, expected = format_3
@@ -101,7 +109,8 @@ def test_a_model_in_format_3_predicts_what_it_did_when_saved(format_3):
     for index, wanted in enumerate(expected["predictions"]):
         found = shown[index].with_chain().prediction
         assert list(found.paragraph_indices) == wanted["paragraphs"]
-        assert [[s.kind, s.text, pytest.approx(s.weight, abs=1e-3)] for s in found.chain] == wanted["chain"]
+        chain = attention_walk(shown[index]) if pipeline.config.reader.kind == "amgn" else found.chain
+        assert [[s.kind, s.text, pytest.approx(s.weight, abs=1e-3)] for s in chain] == wanted["chain"]
         # The answer's own sentence is now always cited.
         home = {(found.source.title, found.source.sentence)} if found.source else set()
         assert set(found.supporting_facts) == {*map(tuple, wanted["supporting_facts"]), *home}

@@ -1,25 +1,27 @@
-"""AMGN's explanation: the likeliest walk along the attention from an entity of the question, and its maps."""
+"""AMGN's explanation: the chain through its cited sentences, the graph that it lies on, and the heat maps."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import pairwise
 
-import torch
 from torch import Tensor
 
-from amgn.explain.explanation import Explanation, HeatMap
-from amgn.explain.walks import node_map, shown_entities, steps_along, walk
+from amgn.explain.explanation import Explanation, Graph, HeatMap
+from amgn.explain.walks import node_map, shown_entities
 from amgn.features.nodes import Nodes
 from amgn.graph.schema import Schema
 from amgn.prediction import Prediction, Quote, Step
+from amgn.readers.amgn.links import Links, first_hop_links
 from amgn.readers.amgn.reasoning import Attention
+from amgn.readers.amgn.search import Walk, find_walks
 from amgn.readers.decoding import sentence_probabilities
 
 _PLURALS = {"entity": "entities", "sentence": "sentences", "paragraph": "paragraphs"}
 _NOTE = (
-    "The likeliest walk along the graph's attention. Each arrow gives the weight that one node puts on the "
-    "next. It shows where the graph looks, which need not be why the model answers as it does."
+    "The cited sentences, joined along the graph's links after the model had answered. Each link has the "
+    "attention that the first hop put on it, and the answer has its confidence. The chain shows how the "
+    "evidence connects, which need not be why the model answers as it does."
 )
 
 
@@ -35,30 +37,42 @@ class GraphExplanation(Explanation):
         return self.find_attention()
 
 
-def starts(nodes: Nodes) -> Tensor:
-    """Where a chain may start, as (N,) bool: the entities that the question names or, failing that, all."""
-    named = nodes.asked()
-    others = len(nodes.kinds) - len(named)
-    return torch.tensor([flag or not any(named) for flag in named] + [False] * others)
+def chain_steps(
+    nodes: Nodes, links: Links, walks: Sequence[Walk], prediction: Prediction
+) -> tuple[Step, ...]:
+    """The walks as quotes, and then the answer if there is a chain and the answer has a place."""
+    steps = []
+    for walk in walks:
+        via = None
+        for node, link in zip(walk.nodes, [None, *map(links.get, pairwise(walk.nodes))], strict=True):
+            step = Step(**nodes.places[node] or {}, kind=nodes.kinds[node], weight=None, via=via)
+            if link:
+                step = replace(step, weight=link.weight, relation=link.relation)
+            if (via := step if node in walk.passed else None) is None:
+                steps.append(step)
+    if steps and prediction.source:
+        steps.append(Step(**vars(prediction.source), kind="answer", weight=prediction.confidence))
+    return tuple(steps)
 
 
-def chain_layers(schema: Schema, attention: Sequence[Attention]) -> list[Attention]:
-    """The first hop's first update of each group, ordered by the kinds that they link: ee, es, ss, and on."""
-    first = {layer.group: layer for layer in reversed(attention) if layer.hop == 0}
-    rank = list(schema.kinds).index
-
-    def level(group: str) -> tuple[int, int]:
-        relations = map(schema.relations.__getitem__, schema.groups[group].relations)
-        ranks = [rank(kind) for relation in relations for kind in (relation.receiver, relation.sender)]
-        return min(ranks), max(ranks)
-
-    return [first[group] for group in sorted(filter(first.__contains__, schema.groups), key=level)]
-
-
-def moves(nodes: Nodes, layers: Sequence[Attention]) -> list[Tensor]:
-    """Each layer's (N, N) weights for a walk, which keeps to the nodes that can be quoted."""
-    quotable = torch.tensor([place is not None for place in nodes.places])
-    return [layer.weights * quotable for layer in layers]
+def _graph(nodes: Nodes, links: Links, walks: Sequence[Walk]) -> Graph:
+    """All the sentences and paragraphs, and the other nodes that best show how the paragraphs are joined."""
+    places = {n: Quote(**place) for n, place in enumerate(nodes.places) if place}
+    links = {(i, j): link for (i, j), link in links.items() if i in places and j in places}
+    joining = {n for i, j in links if places[i].paragraph != places[j].paragraph for n in (i, j)}
+    asked = {n for n, named in enumerate(nodes.asked()) if named}
+    visited = {n for walk in walks for n in walk.nodes}
+    small = [n for n in places if nodes.kinds[n] not in ("sentence", "paragraph")]
+    merit = [2.0 * (n in joining) + (n in asked) for n in small]
+    kept, _ = shown_entities(merit, {at for at, n in enumerate(small) if n in visited})
+    shown = (places.keys() - small) | {small[at] for at in kept}
+    return Graph(
+        {n: (nodes.kinds[n], places[n]) for n in sorted(shown)},
+        {pair: (link.weight, link.relation) for pair, link in links.items() if shown.issuperset(pair)},
+        [walk.nodes for walk in walks],
+        [n for walk in walks for n in walk.nodes if n not in walk.passed],
+        len(nodes.kinds),
+    )
 
 
 def _panels(schema: Schema, group: str) -> dict[tuple[str, str, str], list[int]]:
@@ -73,17 +87,19 @@ def _panels(schema: Schema, group: str) -> dict[tuple[str, str, str], list[int]]
     return panels
 
 
-def _heat_maps(nodes: Nodes, schema: Schema, layer: Attention, walked: Sequence[int]) -> Iterator[HeatMap]:
+def _heat_maps(nodes: Nodes, schema: Schema, layer: Attention, walked: Links) -> Iterator[HeatMap]:
+    """One update's maps. `walked` are the chain's links that have their weights from it."""
     shown = {kind: list(range(block.start, block.stop)) for kind, block in nodes.blocks.items()}
     called = {kind: _PLURALS.get(kind, f"{kind} nodes") for kind in shown}
     merit = (layer.weights.sum(0) + layer.weights.sum(1))[nodes.blocks["entity"]]
-    shown["entity"], called["entity"] = shown_entities(merit.tolist(), walked)
+    shown["entity"], called["entity"] = shown_entities(merit.tolist(), {n for pair in walked for n in pair})
     for (rows, columns, _), indices in _panels(schema, layer.group).items():
-        names = ", ".join(schema.groups[layer.group].relations[index] for index in indices)
+        names = [schema.groups[layer.group].relations[index] for index in indices]
         senders = "each other" if rows == columns else called[columns]
-        caption = f"{layer.group.upper()}: {called[rows]} attend to {senders} ({names})"
+        caption = f"{layer.group.upper()}: {called[rows]} attend to {senders} ({', '.join(names)})"
         weights = layer.by_relation[indices].sum(0)
-        yield node_map(nodes, layer.hop, caption, weights, shown[rows], shown[columns], walked)
+        pairs = [pair for pair, link in walked.items() if link.relation in names]
+        yield node_map(nodes, layer.hop, caption, weights, shown[rows], shown[columns], *pairs)
 
 
 def explain(
@@ -108,22 +124,16 @@ def explain(
     attention = cache(attention)
 
     @cache
-    def walked() -> tuple[tuple[Step, ...], list[tuple[Attention, tuple[int, int]]]]:
-        """The chain, and the layer and the link of each of its steps."""
-        layers = chain_layers(schema, attention())
-        path, taken = walk(starts(nodes), moves(nodes, layers))
-        links = list(zip((layers[step] for step in taken), pairwise(n for n, _ in path), strict=True))
-        names = [
-            schema.groups[layer.group].relations[int(layer.by_relation[:, i, j].argmax())]
-            for layer, (i, j) in links
-        ]
-        steps = zip(steps_along(nodes, path), [None, *names], strict=False)
-        return tuple(replace(step, relation=name) for step, name in steps), links
+    def found() -> tuple[Links, list[Walk]]:
+        links = first_hop_links(schema, attention())
+        return links, find_walks(nodes, links, prediction) if attention() else []
 
     def heat_maps() -> Iterator[HeatMap]:
+        links, walks = found()
+        walked = {pair: links[pair] for walk in walks for pair in pairwise(walk.nodes)}
         for layer in attention():
-            link = next((link for own, link in walked()[1] if own is layer), ())
-            yield from _heat_maps(nodes, schema, layer, link)
+            own = {pair: link for pair, link in walked.items() if link.layer is layer}
+            yield from _heat_maps(nodes, schema, layer, own)
 
     return GraphExplanation(
         nodes.example,
@@ -132,7 +142,8 @@ def explain(
         [Quote(**entity) for entity in nodes.entities],
         _NOTE,
         heat_maps,
-        lambda: walked()[0],
+        lambda: chain_steps(nodes, *found(), prediction),
+        lambda: _graph(nodes, *found()) if attention() else None,
         nodes=nodes,
         schema=schema,
         find_attention=attention,
