@@ -69,7 +69,7 @@ class EncoderConfig(Settings):
     attention_dropout: Probability | None = None  # None keeps the encoder's own.
     hidden_dropout: Probability | None = None
     adapter_rank: Positive | None = None  # None trains every weight.
-    cpu_precision: Literal["fp32", "int8"] = "fp32"  # What "auto" means in prediction on a CPU.
+    cpu_precision: Literal["fp32", "bf16", "int8"] = "fp32"  # What "auto" means in prediction on a CPU.
 
     @model_validator(mode="after")
     def _adapters_have_a_base(self) -> Self:
@@ -82,6 +82,7 @@ class SelectorConfig(EncoderConfig):
     kind: Literal["single", "two-hop"] = "single"
     top_k: Positive = 3
     coverage: float = Field(default=1.0, gt=0, le=1)  # Two-hop: stop short of top_k when this sure.
+    screen: Probability = 0.0  # Two-hop: the encoder skips paragraphs whose words make them less likely.
 
 
 class GraphConfig(Settings):

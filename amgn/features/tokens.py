@@ -80,13 +80,12 @@ class PairEncoder:
     """Lays out `question, paragraphs` with the tokenizer's own special tokens."""
 
     def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
-        template = Tokenizer.from_str(tokenizer.to_str())
-        template.no_padding()
-        template.no_truncation()
-        self._tokenizer = Tokenizer.from_str(template.to_str())
+        self._tokenizer = Tokenizer.from_str(tokenizer.to_str())
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        probe = self._tokenizer.encode("a", "a")
         self._tokenizer.post_processor = None  # It would trim offsets in ways that differ by model.
         self._tokenizer.encode_special_tokens = True  # A "</s>" in the text is text.
-        probe = template.encode("a", "a")
         # One slot for each special token, and one for each of the two sequences.
         self._slots = [
             slot
@@ -111,12 +110,10 @@ class PairEncoder:
         ]
 
     def _tokenize(self, question: str, paragraphs: Sequence[Paragraph]) -> tuple[_Text, list[_Text]]:
-        asked, texts = self._tokenizer.encode(question), []
-        for paragraph in paragraphs:
-            # The leading space tokenises a paragraph's first word as any other.
-            spaced = " " + plain_spaces(paragraph.layout()[0])
-            encoded = self._tokenizer.encode(spaced)
-            texts.append(_Text(encoded.ids, _trimmed(spaced, encoded.offsets)))
+        # The leading space tokenises a paragraph's first word as any other.
+        spaced = [" " + plain_spaces(paragraph.layout()[0]) for paragraph in paragraphs]
+        asked, *encoded = map(self._tokenizer.encode, [question, *spaced])
+        texts = [_Text(e.ids, _trimmed(text, e.offsets)) for text, e in zip(spaced, encoded, strict=True)]
         return _Text(asked.ids, asked.offsets), texts
 
     def _fit_question(

@@ -62,13 +62,16 @@ def add_adapters(encoder: Any, config: EncoderConfig) -> None:
     encoder.fingerprint = _Fingerprint(config.encoder, frozen)
 
 
+@torch.no_grad()
 def merge_adapters(model: nn.Module) -> None:
     """Fold the adapters into the weights, so that prediction pays nothing for them."""
     for name, module in list(model.named_modules()):
         if hasattr(module, "lora_A"):
             layer: Any = module
-            layer.merge()
-            model.set_submodule(name, layer.get_base_layer())
+            base, narrow, wide = layer.get_base_layer(), layer.lora_A["default"], layer.lora_B["default"]
+            # peft's own merge passes over the weight four times.
+            base.weight.data = torch.addmm(base.weight, wide.weight, narrow.weight, alpha=_SCALE)
+            model.set_submodule(name, base)
 
 
 def saved_state(model: nn.Module) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from amgn.utils.pretrained import uses_sdpa
 
 # Their layers have the same parts, and their classifiers read the first token alone.
 _FAMILIES = ("bert", "camembert", "electra", "roberta", "xlm-roberta")
+_LONGEST_UNFUSED = 512  # Beyond this many tokens, the matrix of scores takes too much memory.
 
 
 def skip_padding(encoder: Any, *, first_token_only: bool = False) -> None:
@@ -23,6 +24,15 @@ def skip_padding(encoder: Any, *, first_token_only: bool = False) -> None:
         layers = encoder.encoder.layer
         for layer in layers:
             layer.forward = partial(_forward, layer, first_token_only and layer is layers[-1])
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+    """One sequence's (heads, Q, d), (heads, L, d) and (heads, L, d) -> (heads, Q, d)."""
+    if query.dtype != torch.bfloat16 or key.shape[1] > _LONGEST_UNFUSED:
+        return F.scaled_dot_product_attention(query[None], key[None], value[None], dropout_p=dropout)[0]
+    # In bf16 these products go to oneDNN, and are twice as fast as the fused attention, which uses MKL.
+    weights = ((query * query.shape[-1] ** -0.5) @ key.mT).softmax(-1)
+    return F.dropout(weights, dropout) @ value
 
 
 def _forward(layer: Any, first_only: bool, padded: Tensor, mask: Tensor | None, *_: Any, **__: Any) -> Tensor:
@@ -38,7 +48,7 @@ def _forward(layer: Any, first_only: bool, padded: Tensor, mask: Tensor | None, 
 
     def by_sequence(packed: Tensor, counts: list[int]) -> list[Tensor]:
         heads = packed.unflatten(1, (attention.num_attention_heads, -1))
-        return [part.transpose(0, 1)[None] for part in heads.split(counts)]
+        return [part.transpose(0, 1) for part in heads.split(counts)]
 
     sequences = zip(
         by_sequence(attention.query(asking), [1] * size if first_only else lengths),
@@ -47,8 +57,6 @@ def _forward(layer: Any, first_only: bool, padded: Tensor, mask: Tensor | None, 
         strict=True,
     )
     dropout = attention.dropout.p * layer.training
-    attended = [
-        F.scaled_dot_product_attention(*parts, dropout_p=dropout)[0].transpose(0, 1) for parts in sequences
-    ]
+    attended = [_attend(*parts, dropout).transpose(0, 1) for parts in sequences]
     outputs = layer.feed_forward_chunk(layer.attention.output(torch.cat(attended).flatten(1), asking))
     return outputs.new_zeros(size * length, hidden).index_copy_(0, rows, outputs).view(size, length, hidden)

@@ -8,12 +8,25 @@ from torch import Tensor, nn
 
 from amgn.config import EncoderConfig
 from amgn.errors import UserError
-from amgn_kernels.onednn import int8_product
+from amgn_kernels.onednn import int8_product, packed_product
 from amgn_kernels.torch_private import map_tensors
 
 PRECISIONS = ("auto", "fp32", "bf16", "fp16", "int8")
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _WEIGHT_LEVELS = 63  # AVX2 adds two products in 16 bits, which a full 8 bits on both sides would overflow.
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the processor multiplies bf16 itself. Emulated, it is far slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))
+
+
+def has_onednn(device: torch.device) -> bool:
+    """Whether this is an x86 CPU, for which oneDNN has fast products."""
+    x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return device.type == "cpu" and x86 and torch.backends.mkldnn.is_available()
 
 
 def resolve(precision: str, config: EncoderConfig, device: torch.device) -> str:
@@ -25,11 +38,22 @@ def resolve(precision: str, config: EncoderConfig, device: torch.device) -> str:
     if precision != "auto":
         return precision
     if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    fast_int8 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith(
-        "AVX"
-    )
-    return config.cpu_precision if device.type == "cpu" and fast_int8 else "fp32"
+        return "bf16" if has_bf16(device) else "fp16"
+    fast = has_onednn(device) and (config.cpu_precision != "bf16" or has_bf16(device))
+    return config.cpu_precision if fast else "fp32"
+
+
+class PackedLinear(nn.Module):
+    """A linear layer whose weight is kept in oneDNN's own layout. It has no gradient."""
+
+    def __init__(self, layer: nn.Linear, dtype: torch.dtype) -> None:
+        super().__init__()
+        bias = None if layer.bias is None else layer.bias.detach().to(dtype)
+        self._dtype, self._product = dtype, packed_product(layer.weight.detach().to(dtype), bias)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """As `nn.Linear`, from (..., I) to (..., O)."""
+        return self._product(inputs.to(self._dtype))
 
 
 class Int8Linear(nn.Module):
@@ -57,18 +81,21 @@ class Int8Linear(nn.Module):
 
 def set_precision(encoder: nn.Module, precision: str) -> None:
     """Change a Hugging Face encoder in place. Its outputs remain float32."""
-    layers = {name: layer for name, layer in encoder.named_modules() if type(layer) is nn.Linear}
-    if precision == "int8":
-        for name, layer in layers.items():
+    device, dtype = next(encoder.parameters()).device, _HALVES.get(precision, torch.float32)
+    packs = has_onednn(device) and (precision == "fp32" or (precision == "bf16" and has_bf16(device)))
+    # By name, so that each old layer is freed as its new one is made.
+    for name in [name for name, layer in encoder.named_modules() if type(layer) is nn.Linear]:
+        layer: Any = encoder.get_submodule(name)
+        if precision == "int8":
             encoder.set_submodule(name, Int8Linear(layer))
-    elif precision in _HALVES:
-        forward, device = encoder.forward, next(encoder.parameters()).device
-        for layer in layers.values():
-            layer.to(_HALVES[precision])
+        else:
+            encoder.set_submodule(name, PackedLinear(layer, dtype) if packs else layer.to(dtype))
+    if precision in _HALVES:
+        forward = encoder.forward
 
         @wraps(forward)
         def in_half(*args: Any, **kwargs: Any) -> Any:
-            with torch.autocast(device.type, _HALVES[precision]):
+            with torch.autocast(device.type, dtype):
                 return map_tensors(Tensor.float, forward(*args, **kwargs))
 
         encoder.forward = in_half

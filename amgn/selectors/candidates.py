@@ -1,8 +1,8 @@
 """What the selectors see of a question: its paragraphs singly, or all of them together."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -60,20 +60,52 @@ def encode_pairs(encode: PairEncoder, example: Example, chosen: Sequence[int]) -
     ]
 
 
+@dataclass(frozen=True)
+class Shortlist:
+    """The P paragraphs of one question that are still in the running."""
+
+    indices: list[int]  # In the example.
+    pairs: list[Pair]
+    own: list[list[int]]  # (P, OWN_FEATURES)
+    lexical: LexicalFeatures
+    slots: list[int]  # In `lexical`.
+
+    @classmethod
+    def of(cls, encode: PairEncoder, example: Example, chosen: Sequence[int]) -> Self:
+        indices = example.distinct(chosen)  # Copies of one paragraph would be paired with each other.
+        lexical = LexicalFeatures(example.question, [example.paragraphs[i] for i in indices])
+        slots = list(range(len(indices)))
+        return cls(
+            indices, encode_pairs(encode, example, indices), [*map(lexical.own, slots)], lexical, slots
+        )
+
+    @property
+    def width(self) -> int:
+        """The columns of tokens that hold the question."""
+        return self.pairs[0].question[1]
+
+    def links(self, first: int) -> list[list[int]]:
+        """(P, LINK_FEATURES), from one of the paragraphs to each."""
+        return [self.lexical.link(self.slots[first], slot) for slot in self.slots]
+
+    def keep(self, positions: Sequence[int]) -> Self:
+        names = ("indices", "pairs", "own", "slots")
+        kept: dict[str, Any] = {name: [getattr(self, name)[i] for i in positions] for name in names}
+        return replace(self, **kept)
+
+
 def encode_candidates(encode: PairEncoder, example: Example, chosen: Sequence[int]) -> list[Candidates]:
     if not chosen:
         return []
-    chosen = example.distinct(chosen)
-    pairs = encode_pairs(encode, example, chosen)
-    lexical = LexicalFeatures(example.question, [example.paragraphs[i] for i in chosen])
-    slots = range(len(chosen))
+    shortlist = Shortlist.of(encode, example, chosen)
+    pairs = shortlist.pairs
     row = Candidates(
         input_ids=[token for pair in pairs for token in pair.input_ids],
         type_ids=[kind for pair in pairs for kind in pair.type_ids],
         lengths=[len(pair.input_ids) for pair in pairs],
         question=[edge for pair in pairs for edge in pair.question],
-        own=[value for i in slots for value in lexical.own(i)],
-        links=[value for i in slots for j in slots for value in lexical.link(i, j)],
+        own=[value for own in shortlist.own for value in own],
+        links=[value for i in range(len(pairs)) for link in shortlist.links(i) for value in link],
         relevant=[pair.relevant for pair in pairs],
     )
     return [row]

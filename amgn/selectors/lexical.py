@@ -29,11 +29,15 @@ class _Words:
 
 
 def _part(whole: Set[object], found: Set[object]) -> float:
-    return len(whole & found) / len(whole) if whole else 0.0
+    return _ratio(len(whole & found), len(whole))
+
+
+def _ratio(part: int, whole: int) -> float:
+    return part / whole if whole else 0.0
 
 
 def _percent(values: Sequence[float]) -> list[int]:
-    return [round(100 * min(value, 1)) for value in values]
+    return [round(100 * value) if value < 1 else 100 for value in values]
 
 
 class _Page:
@@ -51,6 +55,7 @@ class LexicalFeatures:
     def __init__(self, question: str, paragraphs: Sequence[Paragraph]) -> None:
         self._question = _Words(question)
         self._pages = [_Page(paragraph) for paragraph in paragraphs]
+        self._links: dict[tuple[int, int], list[int]] = {}
 
     def own(self, index: int) -> list[int]:
         """How one paragraph matches the question."""
@@ -70,24 +75,27 @@ class LexicalFeatures:
 
     def link(self, first: int, second: int) -> list[int]:
         """How two paragraphs name each other, and cover the question between them."""
-        question, a, b = self._question, self._pages[first], self._pages[second]
-        shared_names = (a.body.names & b.body.names) - question.content
-        return _percent(
-            [
-                *self._points(a, b),
-                *self._points(b, a),
-                _part(question.content, a.content | b.content),
-                _part(question.names, a.content | b.content),
-                _part(question.content, a.content & b.content),
-                _part(a.name.content | b.name.content, a.name.content & b.name.content),
-                _part(a.content | b.content, a.content & b.content),
-                len(shared_names) / 10,
-            ]
-        )
+        if (first, second) not in self._links:
+            a, b = self._pages[first], self._pages[second]
+            there, back, both = map(_percent, (self._points(a, b), self._points(b, a), self._share(a, b)))
+            self._links[first, second], self._links[second, first] = there + back + both, back + there + both
+        return self._links[first, second]
+
+    def _share(self, a: _Page, b: _Page) -> list[float]:
+        asked, names, common = self._question.content, self._question.names, a.content & b.content
+        return [
+            _part(asked, (asked & a.content) | (asked & b.content)),
+            _part(names, (names & a.content) | (names & b.content)),
+            _part(asked, common),
+            _part(a.name.content | b.name.content, a.name.content & b.name.content),
+            _ratio(len(common), len(a.content) + len(b.content) - len(common)),
+            len((a.body.names & b.body.names) - asked) / 10,
+        ]
 
     def _points(self, source: _Page, target: _Page) -> list[float]:
         asked = self._question.content
-        naming = [sentence for sentence in source.sentences if sentence.says(target.name)]
+        sentences = source.sentences if source.body.says(target.name) else ()
+        naming = [sentence for sentence in sentences if sentence.says(target.name)]
         return [
             bool(naming),
             bool(naming) and not self._question.says(target.name) and not source.title.says(target.name),

@@ -25,12 +25,12 @@ from amgn.selectors.candidates import (
     CandidateBatch,
     Candidates,
     PairBatch,
+    Shortlist,
     collate_candidates,
     collate_pairs,
     encode_candidates,
-    encode_pairs,
 )
-from amgn.selectors.lexical import LINK_FEATURES, OWN_FEATURES, LexicalFeatures
+from amgn.selectors.lexical import LINK_FEATURES, OWN_FEATURES
 
 _DIM = 64
 _BEAM = 10  # First paragraphs that are followed up, which keeps the cost linear in the candidates.
@@ -81,11 +81,21 @@ class TwoHopSelector(Selector):
         words, first = output.hidden_states[-2][:, :width], output.hidden_states[-1][:, 0]
         # Adam moves a wide layer's output faster; unscaled, these two would drown the lexical features.
         scale = (_DIM / self._hidden) ** 0.5 / 2
-        summary = F.gelu(self.summary(first * scale) + self.own(own.to(first.dtype) * _CLUE_SCALE))
-        words = self.word(words * scale) + self.word_matches(_matches(batch, width).to(words.dtype))
-        score = (_LOGIT_SCALE * output.logits + self.alone(summary))[:, 0].float()
+        encoded = self.summary(first * scale), self.word(words * scale), _LOGIT_SCALE * output.logits
+        return self._with_lexical(batch, own, width, *encoded)
+
+    def _skim(self, batch: PairBatch, own: Tensor, width: int) -> Reading:
+        """The reading that an encoder of all zeros would give. It costs next to nothing."""
+        return self._with_lexical(batch, own, width, self.summary.bias, self.word.bias, 0.0)
+
+    def _with_lexical(
+        self, batch: PairBatch, own: Tensor, width: int, summary: Tensor, words: Tensor, score: Tensor | float
+    ) -> Reading:
+        summary = F.gelu(summary + self.own(own.to(summary.dtype) * _CLUE_SCALE))
+        words = words + self.word_matches(_matches(batch, width).to(words.dtype))
         missing = width - words.shape[1]
         mask = F.pad(batch.question_mask[:, :width], (0, missing))
+        score = (score + self.alone(summary))[:, 0].float()
         return Reading(score, summary, F.pad(words, (0, 0, 0, missing)), mask)
 
     def _chains(self, first: Reading, second: Reading, links: Tensor) -> Tensor:
@@ -130,50 +140,54 @@ class TwoHopSelector(Selector):
         self, encode: PairEncoder, examples: Sequence[Example]
     ) -> list[dict[tuple[int, int], float]]:
         """For each example, the probability of each (first, second). A lone paragraph pairs with itself."""
-        device = self.classifier.device
-        # Copies of one paragraph would be paired with each other.
-        indices = [example.distinct(example.readable()) for example in examples]
-        lexical = [
-            LexicalFeatures(e.question, [e.paragraphs[p] for p in row])
-            for e, row in zip(examples, indices, strict=True)
-        ]
-        pairs = [
-            pair for e, row in zip(examples, indices, strict=True) for pair in encode_pairs(encode, e, row)
-        ]
-        own = torch.tensor(
-            [c.own(i) for c, row in zip(lexical, indices, strict=True) for i in range(len(row))]
-        )
-        width = max(pair.question[1] for pair in pairs)
+        questions = [self._screen(Shortlist.of(encode, example, example.readable())) for example in examples]
+        pairs = [pair for question in questions for pair in question.pairs]
+        own = torch.tensor([row for question in questions for row in question.own])
+        device, width = self.classifier.device, max(pair.question[1] for pair in pairs)
         batches = by_length([pair.input_ids for pair in pairs], BATCH_SIZE)
         parts = [
             self._read(collate_pairs([pairs[i] for i in batch], device), own[batch].to(device), width)
             for batch in batches
         ]
         back = torch.tensor([i for batch in batches for i in batch]).argsort()
-        columns = [
-            torch.cat(column)[back].split(list(map(len, indices))) for column in zip(*parts, strict=True)
-        ]
+        counts = [len(question.pairs) for question in questions]
+        columns = [torch.cat(column)[back].split(counts) for column in zip(*parts, strict=True)]
         return [
-            self._follow(Reading(*reading), features, row)
-            for features, row, *reading in zip(lexical, indices, *columns, strict=True)
+            self._follow(Reading(*reading), question)
+            for question, *reading in zip(questions, *columns, strict=True)
         ]
 
-    def _follow(
-        self, reading: Reading, lexical: LexicalFeatures, indices: list[int]
-    ) -> dict[tuple[int, int], float]:
+    def _screen(self, question: Shortlist) -> Shortlist:
+        """Without the paragraphs that their words alone give less than a chance of `screen`."""
+        device, fewest = self.classifier.device, self.config.top_k
+        if not self.config.screen or len(question.pairs) <= fewest:
+            return question
+        batch, own = collate_pairs(question.pairs, device), torch.tensor(question.own, device=device)
+        chance = dict.fromkeys(question.indices, 0.0)
+        for pair, probability in self._follow(self._skim(batch, own, question.width), question).items():
+            for index in pair:
+                chance[index] += probability
+        least = min(self.config.screen, sorted(chance.values())[-fewest])
+        return question.keep([slot for slot, index in enumerate(question.indices) if chance[index] >= least])
+
+    def _follow(self, reading: Reading, question: Shortlist) -> dict[tuple[int, int], float]:
+        indices = question.indices
         if len(indices) == 1:
             return {(indices[0], indices[0]): 1.0}
-        slots = range(len(indices))
-        beam = reading.score.argsort(descending=True, stable=True)[:_BEAM].tolist()
-        links = torch.tensor(
-            [[[lexical.link(i, j) for j in slots] for i in beam]], device=reading.score.device
+        reading = reading._replace(
+            words=reading.words[:, : question.width], mask=reading.mask[:, : question.width]
         )
+        beam = reading.score.argsort(descending=True, stable=True)[:_BEAM].tolist()
+        links = torch.tensor([[question.links(i) for i in beam]], device=reading.score.device)
         first, second = Reading(*(x[None, beam] for x in reading)), Reading(*(x[None] for x in reading))
         logits = self._chains(first, second, links)[0]
         logits[range(len(beam)), beam] = _NEVER
         probability = logits.flatten().softmax(0).view_as(logits).tolist()
         return {
-            (indices[i], indices[j]): probability[b][j] for b, i in enumerate(beam) for j in slots if i != j
+            (indices[i], index): probability[b][j]
+            for b, i in enumerate(beam)
+            for j, index in enumerate(indices)
+            if i != j
         }
 
 

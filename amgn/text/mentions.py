@@ -9,6 +9,7 @@ from typing import Any
 
 from amgn.errors import UserError
 from amgn.text.hub_tagger import HubTagger
+from amgn.text.sentences import english
 from amgn.text.titles import subject
 from amgn.text.words import Span
 
@@ -83,10 +84,9 @@ def _without_overlaps(spans: Iterable[Span], length: int) -> list[Span]:
 
 def _rule_tagger(*, names: bool) -> Tagger:
     """Numbers and dates and, with `names`, runs of capitalised words."""
-    import spacy
     from spacy.matcher import Matcher
 
-    nlp = spacy.blank("en")
+    nlp = english()
     month, digits = {"ORTH": {"IN": MONTHS}}, {"IS_DIGIT": True}
     matcher = Matcher(nlp.vocab)
     matcher.add(

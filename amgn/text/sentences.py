@@ -10,7 +10,8 @@ _LONG_RUN = re.compile(r"(?:[^\w\s]|_){6,}")
 
 
 @cache
-def _splitter() -> Any:
+def english() -> Any:
+    """spaCy's rules for English tokens and sentences."""
     import spacy
 
     nlp = spacy.blank("en")
@@ -38,7 +39,7 @@ def split_sentences(text: str) -> list[str]:
     for whole in wrap(" ".join(text.split()), _MOST_AT_ONCE):
         # The sentencizer leaves an opening quote or bracket with the sentence before, and ends one inside
         # "Yahoo! is". So a boundary moves back to the start of its word, and never precedes lower case.
-        doc = _splitter()(tame(whole))
+        doc = english()(tame(whole))
         starts = sorted({whole.rfind(" ", 0, sentence.start_char) + 1 for sentence in doc.sents})
         starts = [start for start in starts if not start or not whole[start].islower()]
         sentences += (whole[a:b].strip() for a, b in zip(starts, [*starts[1:], None], strict=True))

@@ -10,12 +10,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+_TYPICAL_ROWS = 1024  # oneDNN chooses a weight's layout for a number of rows, and it serves any other.
+
 
 def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """(M, I) rows and an (O, I) weight, which may be a transposed view -> (M, O), with no gradient."""
     if not (weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.contiguous()
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+
+def packed_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """Pack an (O, I) weight once. Returns its product with (..., I) inputs of its type, plus an (O,) bias."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
 
 
 def int8_product(weight: Tensor, scale: Tensor) -> Callable[[Tensor], Tensor]:

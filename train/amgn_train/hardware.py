@@ -6,22 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amgn.config import EncoderConfig
 from amgn.errors import UserError
-from amgn.nn.precision import resolve
+from amgn.nn.precision import has_bf16, has_onednn
 from amgn_train.recipe import Recipe
 
 _ON_A_CPU = {"micro_batch_size": 8, "log_steps": 1, "pad_lengths": False, "prefetch": False}
 _ON_A_GPU = {"log_steps": 50, "pad_lengths": True, "prefetch": True}  # The micro-batch follows its memory.
 _BYTES_PER_WEIGHT = 16  # Beside the weight itself: its gradient, two moments, and the optimizer's copy.
 _HEADROOM = 2  # For the backward pass's own tensors, CUDA graphs, fragmentation and dev scoring.
-
-
-def has_bf16(device: torch.device) -> bool:
-    """Whether the processor multiplies bf16 itself. Emulated, it is far slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))
 
 
 def for_device(recipe: Recipe, device: torch.device) -> Recipe:
@@ -33,7 +25,7 @@ def for_device(recipe: Recipe, device: torch.device) -> Recipe:
     int8_can_run = (
         changes.get("precision", recipe.precision) == "fp32"
         and not (recipe.wants_deepspeed or recipe.compile)
-        and resolve("auto", EncoderConfig(cpu_precision="int8"), device) == "int8"
+        and has_onednn(device)
     )
     if recipe.int8_backward and not int8_can_run:
         raise UserError("int8_backward needs precision=fp32 on an x86 CPU, without DeepSpeed or compile")

@@ -24,7 +24,8 @@ RUN = "run.json"  # A run's record of the settings that it was trained with.
 _PACKAGED = Path("@starter")
 _MAX_FLOAT = 1e38  # Optimizers take their rates in float32.
 _MAX_DOTS = 1_000  # In one line: tomllib is quadratic in the parts of a dotted key.
-_ADJUSTABLE = ("top_k", "coverage", "cpu_precision")  # A trained selector can take other values of these.
+# A trained selector can take other values of these.
+_ADJUSTABLE = ("top_k", "coverage", "screen", "cpu_precision")
 _BUILT_IN = ("kind", "encoder", "adapter_rank", "attention_dropout", "hidden_dropout")  # To a trained model.
 _TRAINING = (
     "optimizer",
@@ -243,7 +244,7 @@ def _with_absolute_folders(recipe: Recipe) -> Recipe:
 
 def _note_unused(recipe: Recipe, given: set[str]) -> None:
     for key in sorted(given):
-        if key == "selector.coverage" and recipe.selector.kind != "two-hop":
+        if key in ("selector.coverage", "selector.screen") and recipe.selector.kind != "two-hop":
             _note(f"{key} has no effect on the selector {recipe.selector.kind}")
         group = key.removeprefix("graph.groups.")
         fixed = key != group and reader_type(recipe.reader.kind).graph_settings(recipe.graph) != recipe.graph
