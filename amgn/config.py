@@ -69,7 +69,8 @@ class EncoderConfig(Settings):
     attention_dropout: Probability | None = None  # None keeps the encoder's own.
     hidden_dropout: Probability | None = None
     adapter_rank: Positive | None = None  # None trains every weight.
-    cpu_precision: Literal["fp32", "bf16", "int8"] = "fp32"  # What "auto" means in prediction on a CPU.
+    # What "auto" means in prediction on a CPU: the first of these that it is fast at, or else fp32.
+    cpu_precision: Literal["fp32", "bf16", "int8", "bf16,int8"] = "fp32"
 
     @model_validator(mode="after")
     def _adapters_have_a_base(self) -> Self:

@@ -36,6 +36,8 @@ class _Fingerprint(nn.Module):
 def _adapted(layer: Any, inputs: Tensor) -> Tensor:
     """What peft's layer computes, without its two further passes over the whole output."""
     rows = inputs.reshape(-1, inputs.shape[-1])
+    if torch.is_autocast_enabled(rows.device.type):
+        rows = rows.to(torch.get_autocast_dtype(rows.device.type))  # Once for both products.
     outputs, narrow = layer.base_layer(rows), layer.lora_A["default"](rows)
     outputs.addmm_(_SCALE * narrow, layer.lora_B["default"].weight.T.to(outputs.dtype))
     return outputs.view(*inputs.shape[:-1], -1)

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from amgn.utils.pretrained import uses_sdpa
 
 # Their layers have the same parts, and their classifiers read the first token alone.
-_FAMILIES = ("bert", "camembert", "electra", "roberta", "xlm-roberta")
+BERT_LIKE = ("bert", "camembert", "electra", "roberta", "xlm-roberta")
 _LONGEST_UNFUSED = 512  # Beyond this many tokens, the matrix of scores takes too much memory.
 
 
@@ -20,7 +20,7 @@ def skip_padding(encoder: Any, *, first_token_only: bool = False) -> None:
     Args:
         first_token_only: Whether the last layer may give zeros for all other tokens too.
     """
-    if encoder.config.model_type in _FAMILIES and uses_sdpa(encoder) and not encoder.config.is_decoder:
+    if encoder.config.model_type in BERT_LIKE and uses_sdpa(encoder) and not encoder.config.is_decoder:
         layers = encoder.encoder.layer
         for layer in layers:
             layer.forward = partial(_forward, layer, first_token_only and layer is layers[-1])
@@ -37,6 +37,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor
 
 def _forward(layer: Any, first_only: bool, padded: Tensor, mask: Tensor | None, *_: Any, **__: Any) -> Tensor:
     """(B, L, H) and a bool mask (B, 1, 1 or L, L) that is true on a prefix, or None -> (B, L, H)."""
+    if torch.is_autocast_enabled("cpu") and not layer.training:
+        padded = padded.to(torch.get_autocast_dtype("cpu"))  # The sums and norms then need no casts.
     size, length, hidden = padded.shape
     real = torch.ones(size, length, dtype=torch.bool) if mask is None else mask[:, 0, 0]
     lengths, rows = real.sum(1).tolist(), real.flatten().nonzero()[:, 0]

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import GELUActivation
 
 from amgn.config import EncoderConfig
 from amgn.errors import UserError
+from amgn.nn.packed import BERT_LIKE
 from amgn_kernels.onednn import int8_product, packed_product
 from amgn_kernels.torch_private import map_tensors
 
@@ -29,6 +31,11 @@ def has_onednn(device: torch.device) -> bool:
     return device.type == "cpu" and x86 and torch.backends.mkldnn.is_available()
 
 
+def packs(precision: str, device: torch.device) -> bool:
+    """Whether `PackedLinear` runs fast here in this precision."""
+    return has_onednn(device) and (precision == "fp32" or (precision == "bf16" and has_bf16(device)))
+
+
 def resolve(precision: str, config: EncoderConfig, device: torch.device) -> str:
     """What "auto" means for this encoder here."""
     if precision not in PRECISIONS:
@@ -39,17 +46,17 @@ def resolve(precision: str, config: EncoderConfig, device: torch.device) -> str:
         return precision
     if device.type == "cuda":
         return "bf16" if has_bf16(device) else "fp16"
-    fast = has_onednn(device) and (config.cpu_precision != "bf16" or has_bf16(device))
-    return config.cpu_precision if fast else "fp32"
+    fast = {"int8": has_onednn(device), "bf16": packs("bf16", device)}
+    return next(filter(fast.get, config.cpu_precision.split(",")), "fp32")
 
 
 class PackedLinear(nn.Module):
     """A linear layer whose weight is kept in oneDNN's own layout. It has no gradient."""
 
-    def __init__(self, layer: nn.Linear, dtype: torch.dtype) -> None:
+    def __init__(self, layer: nn.Linear, dtype: torch.dtype, *, gelu: bool = False) -> None:
         super().__init__()
         bias = None if layer.bias is None else layer.bias.detach().to(dtype)
-        self._dtype, self._product = dtype, packed_product(layer.weight.detach().to(dtype), bias)
+        self._dtype, self._product = dtype, packed_product(layer.weight.detach().to(dtype), bias, gelu=gelu)
 
     def forward(self, inputs: Tensor) -> Tensor:
         """As `nn.Linear`, from (..., I) to (..., O)."""
@@ -79,17 +86,25 @@ class Int8Linear(nn.Module):
         return outputs.view(*inputs.shape[:-1], -1)
 
 
+def _is_dense_then_gelu(encoder: Any, name: str) -> bool:
+    activation = getattr(encoder.get_submodule(name), "intermediate_act_fn", None)
+    return encoder.config.model_type in BERT_LIKE and type(activation) is GELUActivation
+
+
 def set_precision(encoder: nn.Module, precision: str) -> None:
     """Change a Hugging Face encoder in place. Its outputs remain float32."""
     device, dtype = next(encoder.parameters()).device, _HALVES.get(precision, torch.float32)
-    packs = has_onednn(device) and (precision == "fp32" or (precision == "bf16" and has_bf16(device)))
     # By name, so that each old layer is freed as its new one is made.
     for name in [name for name, layer in encoder.named_modules() if type(layer) is nn.Linear]:
         layer: Any = encoder.get_submodule(name)
         if precision == "int8":
             encoder.set_submodule(name, Int8Linear(layer))
+        elif not packs(precision, device):
+            layer.to(dtype)
+        elif _is_dense_then_gelu(encoder, parent := name.rpartition(".")[0]):
+            encoder.set_submodule(parent, PackedLinear(layer, dtype, gelu=True))
         else:
-            encoder.set_submodule(name, PackedLinear(layer, dtype) if packs else layer.to(dtype))
+            encoder.set_submodule(name, PackedLinear(layer, dtype))
     if precision in _HALVES:
         forward = encoder.forward
 

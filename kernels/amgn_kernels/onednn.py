@@ -20,10 +20,11 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
 
-def packed_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """Pack an (O, I) weight once. Returns its product with (..., I) inputs of its type, plus an (O,) bias."""
+def packed_product(weight: Tensor, bias: Tensor | None, *, gelu: bool = False) -> Callable[[Tensor], Tensor]:
+    """Pack an (O, I) weight once. Returns its linear layer for (..., I) inputs, with any GELU fused."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+    after = ("gelu", [], "none") if gelu else ("none", [], "")
+    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, *after)
 
 
 def int8_product(weight: Tensor, scale: Tensor) -> Callable[[Tensor], Tensor]:

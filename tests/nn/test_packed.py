@@ -7,20 +7,31 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 from amgn.config import EncoderConfig
 from amgn.features.batch import collate_tokens
 from amgn.nn import encoder, packed
-from amgn.nn.int8_backward import use_int8_backward
-from amgn.nn.lora import add_adapters
+from amgn.nn.frozen import pack_frozen_layers
+from amgn.nn.lora import add_adapters, merge_adapters
+from amgn.nn.precision import packs, set_precision
+from amgn_train.engines.base import DTYPES, autocast
 from tests import samples
 
 TOKENS = collate_tokens([[5, 6, 7, 8], [9], [6, 5]], [[0] * 4, [0], [0, 0]], samples.CPU)
 
 
-def small(auto_class, family):
+def small(auto_class, family, **settings):
     torch.manual_seed(0)
     config = AutoConfig.for_model(
         family, vocab_size=10, hidden_size=8, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8
     )
-    config.initializer_range = 0.5
+    config.update({"initializer_range": 0.5, **settings})
     return auto_class.from_config(config).eval()
+
+
+def adapted():
+    model = small(AutoModel, "bert")
+    add_adapters(model, EncoderConfig(adapter_rank=2))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.1)
+    return model
 
 
 def with_gradients(model, output):
@@ -28,7 +39,7 @@ def with_gradients(model, output):
     return output, torch.autograd.grad(output.sin().sum(), trained, materialize_grads=True)
 
 
-@pytest.mark.parametrize("family", packed._FAMILIES)
+@pytest.mark.parametrize("family", packed.BERT_LIKE)
 @pytest.mark.parametrize("first_only", [False, True])
 def test_skipping_padding_changes_no_output_and_no_gradient(family, first_only):
     plain = small(AutoModelForSequenceClassification if first_only else AutoModel, family)
@@ -63,12 +74,42 @@ def test_an_adapted_layer_equals_pefts():
         torch.testing.assert_close(layer(inputs).float(), expected[0], rtol=0.05, atol=0.1)
 
 
-@pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs x86")
-def test_the_int8_backward_pass_keeps_the_outputs_and_nearly_the_gradients():
-    model = small(AutoModel, "bert")
-    add_adapters(model, EncoderConfig(adapter_rank=2))
+@torch.no_grad()
+def test_merged_adapters_give_what_the_adapters_did():
+    model = adapted()
+    expected = encoder.run(model, TOKENS)[0]
+    merge_adapters(model)
+    assert not any("lora" in name for name in model.state_dict())
+    torch.testing.assert_close(encoder.run(model, TOKENS)[0], expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("precision", "int8", "forward_error", "backward_error"),
+    [("fp32", False, 1e-5, 1e-4), ("fp32", True, 1e-5, 0.05), ("bf16", False, 0.03, 0.1)],
+)
+def test_packed_frozen_layers_keep_the_outputs_and_the_gradients(
+    precision, int8, forward_error, backward_error
+):
+    if not packs(precision, samples.CPU):
+        pytest.skip(f"needs an x86 CPU with {precision}")
+    model = adapted()
+    packed.skip_padding(model)
     exact, expected = with_gradients(model, encoder.run(model, TOKENS)[0])
-    use_int8_backward(model)
-    output, found = with_gradients(model, encoder.run(model, TOKENS)[0])
+    pack_frozen_layers(model, DTYPES[precision], int8_backward=int8)
+    with autocast(samples.CPU, precision):
+        output = encoder.run(model, TOKENS)[0].float()
+    _, found = with_gradients(model, output)
     found, expected = (torch.cat([g.flatten() for g in gradients]) for gradients in (found, expected))
-    assert torch.equal(output, exact) and 0 < (found - expected).norm() < 0.05 * expected.norm()
+    assert (output - exact).norm() < forward_error * exact.norm()
+    assert (found - expected).norm() < backward_error * expected.norm()
+
+
+@pytest.mark.parametrize("activation", ["gelu", "relu", "gelu_new"])
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-5), ("bf16", 0.03)])
+@torch.no_grad()
+def test_an_encoder_for_prediction_keeps_its_own_activation(activation, precision, error):
+    model = small(AutoModel, "bert", hidden_act=activation)
+    expected = encoder.run(model, TOKENS)[0][TOKENS.mask]
+    packed.skip_padding(model)
+    set_precision(model, precision)
+    assert (encoder.run(model, TOKENS)[0][TOKENS.mask] - expected).norm() < error * expected.norm()

@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from amgn.config import EncoderConfig
 from amgn.errors import UserError
 from amgn.features.batch import collate
 from amgn.nn.precision import Int8Linear, resolve, set_precision
@@ -43,3 +44,18 @@ def test_a_precision_that_cannot_run_is_refused():
     for precision, device in (("int4", "cpu"), ("int8", "cuda")):
         with pytest.raises(UserError, match="precision"):
             resolve(precision, load_recipe("tiny").reader, torch.device(device))
+
+
+@pytest.mark.parametrize(
+    ("onednn", "bf16", "expected"),
+    [
+        (True, True, ["fp32", "bf16", "int8", "bf16"]),
+        (True, False, ["fp32", "fp32", "int8", "int8"]),
+        (False, True, ["fp32"] * 4),
+    ],
+)
+def test_auto_takes_only_what_the_processor_is_fast_at(monkeypatch, onednn, bf16, expected):
+    monkeypatch.setattr("amgn.nn.precision.has_onednn", lambda device: onednn)
+    monkeypatch.setattr("amgn.nn.precision.has_bf16", lambda device: bf16)
+    configs = [EncoderConfig(cpu_precision=allowed) for allowed in ("fp32", "bf16", "int8", "bf16,int8")]
+    assert [resolve("auto", config, samples.CPU) for config in configs] == expected

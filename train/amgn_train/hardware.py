@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from amgn.errors import UserError
-from amgn.nn.precision import has_bf16, has_onednn
+from amgn.nn.precision import has_bf16, packs
 from amgn_train.recipe import Recipe
 
 _ON_A_CPU = {"micro_batch_size": 8, "log_steps": 1, "pad_lengths": False, "prefetch": False}
@@ -22,14 +22,15 @@ def for_device(recipe: Recipe, device: torch.device) -> Recipe:
     changes = {key: value for key, value in defaults.items() if getattr(recipe, key) is None}
     if recipe.precision == "auto":
         changes["precision"] = "bf16" if has_bf16(device) else "fp32"
-    int8_can_run = (
-        changes.get("precision", recipe.precision) == "fp32"
-        and not (recipe.wants_deepspeed or recipe.compile)
-        and has_onednn(device)
-    )
-    if recipe.int8_backward and not int8_can_run:
+    recipe = recipe.model_copy(update=changes)
+    if recipe.int8_backward and not (recipe.precision == "fp32" and packs_frozen_layers(recipe, device)):
         raise UserError("int8_backward needs precision=fp32 on an x86 CPU, without DeepSpeed or compile")
-    return recipe.model_copy(update=changes)
+    return recipe
+
+
+def packs_frozen_layers(recipe: Recipe, device: torch.device) -> bool:
+    """Whether the layers beneath adapters may keep their weights in oneDNN's layout."""
+    return packs(recipe.precision, device) and not (recipe.wants_deepspeed or recipe.compile)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from amgn.errors import UserError
-from amgn.nn.int8_backward import use_int8_backward
+from amgn.nn.frozen import pack_frozen_layers
 from amgn.nn.lstm import BiLSTM, CudaGraphs
 from amgn.nn.packed import skip_padding
 from amgn.nn.trainable import Trainable
@@ -19,7 +19,7 @@ from amgn_train import hardware
 from amgn_train.checkpoints import TrainingState
 from amgn_train.data.batches import accumulation_steps, micro_batches
 from amgn_train.data.loading import pad_tokens, to_device
-from amgn_train.engines.base import FP16_HOPELESS, Engine, autocast
+from amgn_train.engines.base import DTYPES, FP16_HOPELESS, Engine, autocast
 from amgn_train.engines.local import LocalEngine
 from amgn_train.optimizers import build_optimizer, set_step_count, step_count
 from amgn_train.ranks import Ranks
@@ -53,8 +53,8 @@ class Trainer:
             and not (self.recipe.pad_lengths or recipe.compile)
         ):
             skip_padding(model.pretrained()[0], first_token_only=model.first_token_only)
-        if self.recipe.int8_backward:
-            use_int8_backward(model)
+        if hardware.packs_frozen_layers(self.recipe, ranks.device):
+            pack_frozen_layers(model, DTYPES[self.recipe.precision], int8_backward=recipe.int8_backward)
         largest_batch = min(stage.schedule.batch_size, len(stage.lengths))
         size = self.recipe.micro_batch_size or self._fit_micro_batch(-(-largest_batch // ranks.world_size))
         self.recipe = recipe = self.recipe.model_copy(update={"micro_batch_size": size})
