@@ -19,6 +19,12 @@ Row = dict[str, str]
 ROOT = Path(__file__).parents[1]
 AXES = {"graphs": "B", "nodes": "N", "dim": "D", "density": "density", "dtype": "dtype"}
 OURS = ("triton", "cuda", "cpp")
+PLAIN_SUITES = {
+    "commands": "Commands, with start-up",
+    "onnx": "Prediction beside ONNX Runtime",
+    "prepare": "Preparation",
+    "tagger": "The tagger",
+}
 COLOURS = {
     "triton": "C3",
     "cpp": "C3",
@@ -126,10 +132,8 @@ def _plain(rows: list[Row]) -> str:
 
 
 def _machine(folder: Path, docs: Path) -> Iterable[str]:
-    suites = {
-        name: _read(folder / f"{name}.csv")
-        for name in ("hop", "attention", "sweep", "growth", "layers", "model", "commands", "prepare")
-    }
+    names = ("hop", "attention", "sweep", "growth", "layers", "model", *PLAIN_SUITES)
+    suites = {name: _read(folder / f"{name}.csv") for name in names}
     stamp = next((rows[0] for rows in suites.values() if rows), None)
     if stamp is None:
         return
@@ -149,10 +153,9 @@ def _machine(folder: Path, docs: Path) -> Iterable[str]:
     if suites["layers"]:
         yield from ("### Fused layers", layer_tables.render(suites["layers"]))
     yield from _model(suites["model"])
-    if suites["commands"]:
-        yield from ("### Commands, with start-up", _plain(suites["commands"]))
-    if suites["prepare"]:
-        yield from ("### Preparation", _plain(suites["prepare"]))
+    for name, title in PLAIN_SUITES.items():
+        if suites[name]:
+            yield from (f"### {title}", _plain(suites[name]))
 
 
 def main() -> None:

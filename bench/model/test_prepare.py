@@ -85,8 +85,8 @@ def test_preparation(
 
     one, ten = benchmark.pedantic(both_sizes)
     for row in (one, ten):
-        results.add("prepare", **row, questions_a_second=row["questions"] / row["seconds"])
-    results.at_least("preparation, questions a second", one["questions"] / one["seconds"], 100)
+        results.add("prepare", **row, questions_per_second=row["questions"] / row["seconds"])
+    results.at_least("preparation, questions per second", one["questions"] / one["seconds"], 100)
     results.at_most("preparation time at ten times the data", ten["seconds"] / one["seconds"], 11)
     results.at_most("preparation memory at ten times the data", ten["peak_mb"] / one["peak_mb"], 1.5)
     results.at_most("padding", max(one["selector_padding"], one["reader_padding"]), 0.1)
@@ -101,14 +101,13 @@ def test_tagger(benchmark: Any, results: Results, request: pytest.FixtureRequest
     from amgn.config import EncoderConfig
     from amgn.data.files import read
     from amgn.data.records import parse_unlabelled
+    from amgn.nn.precision import resolve
     from amgn.pipeline import place_tagger
     from amgn.text.hub_tagger import HubTagger
     from amgn.utils.pretrained import load_tokenizer
 
     name, examples = "dslim/bert-base-NER", read(request.config.getoption("data"), parse_unlabelled, limit=10)
     texts = sorted((s.strip() for e in examples for p in e.paragraphs[:3] for s in p.sentences), key=len)
-    ours = HubTagger(name)
-    place_tagger(ours, EncoderConfig(cpu_precision="int8"), DEVICE)
     theirs = TokenClassificationPipeline(
         model=HubTagger(name).model,
         tokenizer=load_tokenizer(name),
@@ -116,17 +115,24 @@ def test_tagger(benchmark: Any, results: Results, request: pytest.FixtureRequest
         device=DEVICE,
     )
     expected = {(i, e["start"], e["end"]) for i, found in enumerate(theirs(texts)) for e in found}
-    found = {(i, *span) for i, spans in enumerate(ours.tag(texts)) for span in spans}
-    agreement = 2 * len(found & expected) / (len(found) + len(expected))
-    assert agreement > 0.97
-    runs: dict[str, Run] = {"amgn": partial(ours.tag, texts)}
+    runs: dict[str, Run] = {}
+    agreement = {}
+    configs = (EncoderConfig(cpu_precision=allowed) for allowed in ("fp32", "bf16", "int8"))
+    for precision, config in {resolve("auto", config, DEVICE): config for config in configs}.items():
+        ours, contender = HubTagger(name), f"amgn, {precision}"
+        place_tagger(ours, config, DEVICE)
+        found = {(i, *span) for i, spans in enumerate(ours.tag(texts)) for span in spans}
+        agreement[contender] = 2 * len(found & expected) / (len(found) + len(expected))
+        assert agreement[contender] > 0.97
+        runs[contender] = partial(ours.tag, texts)
     runs |= {f"pipeline, batch {size}": partial(theirs, texts, batch_size=size) for size in (1, 16)}
     timings, words = interleave(runs, benchmark), sum(len(text.split()) for text in texts)
     for contender, timing in timings.items():
         speed = 1e3 * words / timing.ms
-        results.add("tagger", contender=contender, words_per_second=speed, agreement=agreement)
-    ratio = timings["pipeline, batch 1"].ms / timings["amgn"].ms
-    results.at_least("tagger against one sentence at a time", ratio, 3)
+        results.add("tagger", contender=contender, words_per_second=speed, agreement=agreement.get(contender))
+    for contender in agreement:
+        ratio = timings["pipeline, batch 1"].ms / timings[contender].ms
+        results.at_least(f"the tagger ({contender}) against one sentence at a time", ratio, 3)
 
 
 if __name__ == "__main__":

@@ -12,9 +12,12 @@ from safetensors.torch import load_file, save_file
 from torch.utils._pytree import tree_leaves
 
 from amgn import Pipeline
+from amgn.errors import UserError
 from amgn.explain.walks import steps_along, walk
 from amgn.features.featurize import Featurizer
 from amgn.nn.encoder import load_tokenizer
+from amgn_train.folder import RunFolder
+from amgn_train.recipe import Recipe, load_recipe
 from tests import samples
 
 SAVED = Path(__file__).parents[1] / "saved"
@@ -52,6 +55,17 @@ def test_a_checkpoint_in_an_earlier_format_resumes(train, tmp_path, version):
     assert "reader: resuming after step 2" in log
     found, expected = (load_file(path / "model.safetensors") for path in (out, saved / "model"))
     assert_same_weights(found, expected)
+
+
+def test_a_run_of_an_earlier_starter_recipe_takes_todays_settings_of_prediction(tmp_path):
+    today, defaults = load_recipe("starter").identity(), Recipe().identity()
+    then = load_recipe("starter", ["selector.cpu_precision=int8", "reader.cpu_precision=fp32"]).identity()
+    (tmp_path / "run.json").write_text(json.dumps(then))
+    with pytest.raises(UserError, match="cpu_precision"):  # This version wrote it, so the user chose these.
+        RunFolder(tmp_path, today, defaults).check()
+    del then["selector"]["screen"]
+    (tmp_path / "run.json").write_text(json.dumps(then))
+    RunFolder(tmp_path, today, defaults).check()
 
 
 def with_encoders(folder):

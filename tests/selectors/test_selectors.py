@@ -1,3 +1,4 @@
+import copy
 import math
 from dataclasses import replace
 
@@ -100,3 +101,21 @@ def test_only_ten_first_paragraphs_are_followed(selector, encode):
     paragraphs = tuple(Paragraph(f"T{n}", (f"Text {n}.",)) for n in range(30))
     (pairs,) = selector.score_pairs(encode, [replace(samples.examples()[0], paragraphs=paragraphs)])
     assert len(pairs) == 10 * 29
+
+
+@pytest.mark.parametrize("screen", [1e-9, 0.2, 0.9])
+def test_the_screen_drops_what_a_silent_encoder_would_find_unlikely(selector, encode, screen):
+    paragraphs = tuple(p for example in samples.examples()[:3] for p in example.paragraphs)
+    example = replace(samples.examples()[0], paragraphs=paragraphs[:10])
+    silent, screening = copy.deepcopy(selector), copy.deepcopy(selector)
+    for parameter in silent.classifier.parameters():
+        parameter.data.zero_()
+    (by_words,) = silent.score_pairs(encode, [example])
+    chance = {i: sum(p for pair, p in by_words.items() if i in pair) for i, _ in by_words}
+    kept = {i for i in chance if chance[i] >= screen} | set(sorted(chance, key=chance.get)[-3:])
+    assert (len(kept) == len(chance)) == (screen < 0.1)
+
+    screening.config = selector.config.model_copy(update={"screen": screen})
+    (found,), (whole,) = (s.score_pairs(encode, [example]) for s in (screening, selector))
+    left = {pair: p for pair, p in whole.items() if kept.issuperset(pair)}
+    assert found == pytest.approx({pair: p / sum(left.values()) for pair, p in left.items()}, abs=1e-5)

@@ -19,8 +19,14 @@ from amgn_train.recipe import RUN, flatten
 _LOCK = ".lock"
 LOCK_SECONDS = 10  # Time for a killed job to let go. Its workers take up to five seconds to notice.
 
-# Values that the packaged recipes of version 0.3 gave. A run that recorded one goes on with today's default.
-_FORMER_DEFAULTS = {"reader.max_answer_tokens": (16, 24)}
+# Settings of prediction that the packaged recipes have changed since version 0.3: then, and now. A run of
+# that version goes on with today's value.
+_CHANGED_DEFAULTS: dict[str, tuple[tuple[Any, ...], Any]] = {
+    "reader.max_answer_tokens": ((16, 24), 50),
+    "reader.cpu_precision": (("fp32",), "bf16"),
+    "selector.cpu_precision": (("int8",), "bf16,int8"),
+    "selector.screen": ((0,), 0.002),
+}
 
 
 @dataclass(frozen=True)
@@ -43,9 +49,10 @@ class RunFolder:
         if (self.path / RUN).exists():
             theirs = flatten(load_object(self.path / RUN))
             ours, defaults = flatten(self.identity), flatten(self.defaults)
+            changed = {} if "selector.screen" in theirs else _CHANGED_DEFAULTS  # Later versions record it.
             theirs = theirs and defaults | theirs
-            for key, former in _FORMER_DEFAULTS.items():
-                if theirs.get(key) in former and ours[key] == defaults[key]:
+            for key, (former, present) in changed.items():
+                if theirs.get(key) in former and ours[key] == present:
                     del theirs[key]
             differences = [
                 f"{k} is {v!r} there and {ours.get(k)!r} here" for k, v in theirs.items() if ours.get(k) != v
