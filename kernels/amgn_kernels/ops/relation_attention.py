@@ -26,6 +26,7 @@ from amgn_kernels.ops.fallback import needs_reference, reference_gradients
 from amgn_kernels.ops.graph_attention import Normalize, attend, check_options, new_seed
 from amgn_kernels.ops.library import define
 from amgn_kernels.options import Options
+from amgn_kernels.torch_private import is_traced, is_transformed
 
 _OPTIONS = "int[] relations, float slope, bool by_sender, float dropout, str backend"
 _ATTENTION = "Tensor receiver_score, Tensor sender_score, Tensor values, Tensor edges, Tensor? seed"
@@ -71,7 +72,11 @@ def relation_attention(
     if backend == "reference" or not values.numel():
         with no_autocast(device):
             return reference.relation_attention(*tensors, options)
-    return attention_op(*tensors, *options, backend)
+    if any(map(is_traced, tensors[:4])) or is_transformed():
+        return attention_op(*tensors, *options, backend)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors[:3]):
+        return _EagerAttention.apply(*tensors, *options, backend)
+    return load(backend).attention_forward(*tensors, options)
 
 
 def _as_edge_list(
@@ -179,9 +184,11 @@ def _save_attention(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 def _attention_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    if not needs_reference(grad):
-        return *attention_backward_op(grad, *ctx.saved_tensors, *ctx.options), *[None] * 7
     options = Options(tuple(ctx.options[0]), *ctx.options[1:-1])
+    if not needs_reference(grad):
+        if is_traced(grad):
+            return *attention_backward_op(grad, *ctx.saved_tensors, *ctx.options), *[None] * 7
+        return *load(ctx.options[-1]).attention_backward(grad, *ctx.saved_tensors, options), *[None] * 7
     grads = reference_gradients(
         "relation_attention",
         lambda *tensors: [partial(reference.relation_attention, options=options)(*tensors)],
@@ -190,6 +197,17 @@ def _attention_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         [grad],
     )
     return *grads, *[None] * 5
+
+
+class _EagerAttention(torch.autograd.Function):
+    """The operator without the dispatcher, which costs more than a small graph does."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _save_attention(ctx, inputs, None)
+        return load(inputs[-1]).attention_forward(*inputs[:5], Options(*inputs[5:-1]))
+
+    backward = staticmethod(_attention_gradients)
 
 
 torch.library.register_autograd(attention_op, _attention_gradients, setup_context=_save_attention)
