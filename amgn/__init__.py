@@ -4,12 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from amgn.data.example import Paragraph
     from amgn.pipeline import Pipeline
     from amgn.prediction import Prediction
-    from amgn.retrieval import Collection
+    from amgn.retrieval import Collection, Retriever
 
-__all__ = ["Collection", "Pipeline", "Prediction"]
-_MODULES = {"Collection": "retrieval", "Pipeline": "pipeline", "Prediction": "prediction"}
+__all__ = ["Collection", "Paragraph", "Pipeline", "Prediction", "Retriever"]
+_MODULES = {
+    "Collection": "retrieval",
+    "Paragraph": "data.example",
+    "Pipeline": "pipeline",
+    "Prediction": "prediction",
+    "Retriever": "retrieval",
+}
 
 
 def __getattr__(name: str) -> Any:

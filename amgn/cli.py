@@ -3,17 +3,12 @@
 import io
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from amgn.errors import UserError, printable
-from amgn.utils.atomic import refuse_to_replace, write_text
+from amgn.errors import UserError
 from amgn.utils.command import MAX_COUNT, Command
-
-if TYPE_CHECKING:
-    from amgn.data.example import Example
-    from amgn.explain.explanation import Explanation
 
 app = typer.Typer(
     help="Answer multi-hop questions with AMGN, and show the evidence.",
@@ -40,22 +35,6 @@ Fractions = Annotated[bool, typer.Option("--json", help="Print fractions as JSON
 Aliases = Annotated[Path | None, typer.Option(help="2WikiMultihopQA's id_aliases.json.")]
 
 
-def _refuse_to_replace_page(out: Path) -> None:
-    from amgn.explain.page import is_page
-
-    refuse_to_replace(out, "a page that amgn wrote", is_page)
-
-
-def _explain(example: "Example", model: str | None, precision: str, page: Path | None) -> "Explanation":
-    from amgn.explain.page import render
-    from amgn.pipeline import Pipeline
-
-    (explanation,) = Pipeline.from_pretrained(model, precision=precision).explain([example])
-    if page:
-        write_text(page, render(explanation))
-    return explanation
-
-
 @app.callback()
 def _escape_what_the_terminal_cannot_show() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -64,9 +43,14 @@ def _escape_what_the_terminal_cannot_show() -> None:
 
 @app.command(cls=Command)
 def ask(
-    question: Annotated[str, typer.Argument(help="In quotes.")],
+    question: Annotated[
+        str, typer.Argument(help="In quotes, or - to read one from each line of standard input.")
+    ],
     documents: Annotated[
-        list[Path], typer.Argument(help="Text, Markdown, HTML, CSV or JSON Lines files, or folders of them.")
+        list[Path],
+        typer.Argument(
+            help="Text, Markdown, HTML, CSV, JSON Lines, PDF or Word files, folders of them, or an index."
+        ),
     ],
     model: Model = None,
     as_json: AsJson = False,
@@ -74,19 +58,28 @@ def ask(
     precision: Precision = "auto",
 ) -> None:
     """Answer a question from your own documents."""
-    from amgn.data.records import parse_question
-    from amgn.explain import terminal
-    from amgn.features.dropped import report_dropped
-    from amgn.retrieval import Collection
+    from amgn.commands.ask import ask_each, ask_one
 
-    parse_question(question)
-    if html:
-        _refuse_to_replace_page(html)
-    collection = Collection.read(documents, warn=lambda line: print(printable(line), file=sys.stderr))
-    prediction = _explain(collection.example(question), model, precision, html).prediction
-    if any(prediction.dropped):
-        print(report_dropped([prediction.dropped]), file=sys.stderr)
-    print(terminal.as_json(question, prediction) if as_json else terminal.as_text(prediction))
+    if question != "-":
+        ask_one(question, documents, model, precision, html, as_json=as_json)
+    elif html:
+        raise UserError("--html writes the page of one question, so it cannot be used with -")
+    else:
+        ask_each(documents, model, precision, as_json=as_json)
+
+
+@app.command(cls=Command)
+def index(
+    documents: Annotated[
+        list[Path],
+        typer.Argument(help="What ask takes, JSON Lines corpora of any size, or HotpotQA's Wikipedia dump."),
+    ],
+    out: Annotated[Path, typer.Option(help="The index's folder.")],
+) -> None:
+    """Index documents once, for ask and predict --corpus. A rerun reads only the files that have changed."""
+    from amgn.commands.index import index_documents
+
+    index_documents(documents, out)
 
 
 @app.command(cls=Command)
@@ -98,18 +91,9 @@ def explain(
     precision: Precision = "auto",
 ) -> None:
     """Write one question's answer, evidence, chain and attention as an HTML page."""
-    from amgn.data.files import read
-    from amgn.data.records import parse_unlabelled
-    from amgn.explain import terminal
+    from amgn.commands.ask import explain_record
 
-    _refuse_to_replace_page(out)
-    found = list(
-        filter(None, read(file, lambda at, record: parse_unlabelled(at, record) if at == id else None))
-    )
-    if not found:
-        raise UserError(f"{file} has no question with the id {id!r:.80}")
-    prediction = _explain(found[0], model, precision, out).prediction
-    print(terminal.as_text(prediction))
+    explain_record(file, id, out, model, precision)
 
 
 @app.command(cls=Command)
@@ -117,6 +101,9 @@ def predict(
     file: Data,
     out: Annotated[Path, typer.Option(help="Where to write the predictions.", dir_okay=False)],
     model: Model = None,
+    corpus: Annotated[
+        Path | None, typer.Option(help="An index to search, in place of the records' own paragraphs.")
+    ] = None,
     limit: Annotated[
         int | None, typer.Option(min=1, max=MAX_COUNT, help="Only the first N questions.")
     ] = None,
@@ -130,7 +117,7 @@ def predict(
     from amgn.utils.memory import keep_freed_memory
 
     keep_freed_memory()
-    predict_file(file, out, model, precision=precision, limit=limit, batch_size=batch_size)
+    predict_file(file, out, model, corpus=corpus, precision=precision, limit=limit, batch_size=batch_size)
 
 
 @app.command(cls=Command)

@@ -10,7 +10,7 @@ import torch
 
 from amgn.config import EncoderConfig
 from amgn.data.example import Example
-from amgn.data.records import parse_unlabelled
+from amgn.data.records import parse_question, parse_unlabelled
 from amgn.data.selection import Selection
 from amgn.errors import UserError
 from amgn.explain.explanation import Explanation
@@ -23,8 +23,9 @@ from amgn.nn.precision import resolve, set_precision
 from amgn.prediction import Prediction
 from amgn.readers import reader_type
 from amgn.readers.base import Answerer, Reader
-from amgn.retrieval import Collection
+from amgn.retrieval import Collection, Retriever
 from amgn.retrieval.documents.files import Source
+from amgn.retrieval.hops import MAX_HOPS, retrieve
 from amgn.saving import checkpoint
 from amgn.saving.locate import locate
 from amgn.saving.model_config import ModelConfig
@@ -32,7 +33,7 @@ from amgn.selectors import SELECTORS, Selector
 from amgn.text.hub_tagger import HubTagger
 
 Paragraphs = Sequence[tuple[str, Sequence[str]]]
-Documents = Collection | Source | Iterable[Source]
+Documents = Retriever | Source | Iterable[Source]
 
 _SORTING_WINDOW = 8  # Batches that are sorted by length together.
 _WINDOW_PARAGRAPHS = 1_000  # The selector holds a reading of each, so a window ends early at this many.
@@ -90,7 +91,7 @@ class Pipeline:
         return list(self.predict((parse_unlabelled(str(i), r) for i, r in enumerate(records)), batch_size))
 
     def ask(self, question: str, documents: Documents) -> Prediction:
-        """Answer from files, folders of them, or a `Collection`."""
+        """Answer from files, folders of them, a saved index, or a `Collection` or other `Retriever`."""
         return self.ask_batch([question], documents)[0]
 
     def ask_batch(
@@ -98,10 +99,18 @@ class Pipeline:
     ) -> list[Prediction]:
         if isinstance(questions, str):
             raise UserError("ask_batch takes a list of questions. For one, call ask.")
-        collection = documents if isinstance(documents, Collection) else Collection.read(documents)
-        return list(
-            self.predict((collection.example(q, str(i)) for i, q in enumerate(questions)), batch_size)
-        )
+        retriever = documents if isinstance(documents, Retriever) else Collection.read(documents)
+        asked = (Example(str(i), parse_question(question), ()) for i, question in enumerate(questions))
+        return list(self.predict((self.retrieve(example, retriever) for example in asked), batch_size))
+
+    @property
+    def hops(self) -> int:
+        """How many rounds of search a question gets: one for each paragraph that this model can use."""
+        return min(MAX_HOPS, self.config.selector.top_k, self.config.reader.most_cited or MAX_HOPS)
+
+    def retrieve(self, example: Example, retriever: Retriever) -> Example:
+        """The example, with the candidates that `retriever` finds in place of its own paragraphs."""
+        return retrieve(retriever, example, self.hops)
 
     def predict(
         self,

@@ -1,8 +1,13 @@
 """An answer with its evidence, as users receive it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from amgn.data.example import Fact
+
+
+def place(file: str, line: int | None, page: int | None) -> str:
+    """Where in a file something stands, as it is shown to users."""
+    return f"{file}:{line}" if line else f"{file}, page {page}" if page else file
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,8 @@ class Quote:
     start: int  # Of `text`, in the paragraph's "title: sentences".
     file: str | None
     line: int | None
+    page: int | None = field(default=None, kw_only=True)  # Of a PDF, from 1.
+    id: str | None = field(default=None, kw_only=True)  # Its record's, in a corpus.
 
 
 @dataclass(frozen=True)

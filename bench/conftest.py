@@ -23,6 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--data", help="Labelled questions, for the benchmarks of prediction, commands and preparation."
     )
+    group.addoption("--corpus", type=Path, help="JSON Lines of titles and sentences, for the index.")
     group.addoption("--model", type=Path, help="A trained model for prediction and the commands.")
     group.addoption("--results", type=Path, help="Where to write; bench/results/MACHINE by default.")
     group.addoption(

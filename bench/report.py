@@ -21,6 +21,9 @@ AXES = {"graphs": "B", "nodes": "N", "dim": "D", "density": "density", "dtype": 
 OURS = ("triton", "cuda", "cpp")
 PLAIN_SUITES = {
     "commands": "Commands, with start-up",
+    "indexing": "Making an index",
+    "searching": "Searching an index",
+    "kills": "What a killed `amgn index` leaves",
     "onnx": "Prediction beside ONNX Runtime",
     "prepare": "Preparation",
     "tagger": "The tagger",

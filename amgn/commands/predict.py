@@ -13,16 +13,18 @@ from amgn.data.example import Convention, Example
 from amgn.data.files import read
 from amgn.data.gold import shared_convention
 from amgn.data.journal import Entry, Job, Journal, digest_question, hold_journal, journal_path
-from amgn.data.records import parse_unlabelled
+from amgn.data.records import parse_question_alone, parse_unlabelled
 from amgn.data.submission import Submission, is_submission
 from amgn.errors import UserError
 from amgn.features.dropped import report_dropped
 from amgn.saving.locate import digest_model, locate
 from amgn.utils.atomic import refuse_to_replace, write_text
+from amgn.utils.command import note
 from amgn.utils.progress import progress
 
 if TYPE_CHECKING:
     from amgn.pipeline import Pipeline
+    from amgn.retrieval import Collection
 
 _KEPT_CHARS = 50_000_000  # HotpotQA's dev set fits. A larger file is read again, so that memory stays flat.
 
@@ -34,13 +36,14 @@ class _Checked:
     examples: Iterable[Example]
 
 
-def _check(source: str, limit: int | None) -> _Checked:
+def _check(source: str, limit: int | None, *, with_context: bool) -> _Checked:
     """A first pass finds a bad record now, and not after an hour's work."""
-    examples = partial(read, source, parse_unlabelled, limit=limit)
+    examples = partial(read, source, parse_unlabelled if with_context else parse_question_alone, limit=limit)
     digests, conventions, kept, size = {}, set(), [], 0
     for example in examples():
         digests[example.id] = digest_question(example)
         conventions.add(example.convention)
+        size += len(example.question)
         size += sum(len(sentence) for paragraph in example.paragraphs for sentence in paragraph.sentences)
         if size <= _KEPT_CHARS:
             kept.append(example)
@@ -48,11 +51,25 @@ def _check(source: str, limit: int | None) -> _Checked:
     return _Checked(digests, shared_convention(conventions, source), kept if whole else examples())
 
 
+def _open(corpus: Path) -> "Collection":
+    from amgn.retrieval import Collection
+
+    return Collection.open(corpus, note)
+
+
 def predict_file(
-    source: str, out: Path, model: str | None, *, precision: str, limit: int | None, batch_size: int
+    source: str,
+    out: Path,
+    model: str | None,
+    *,
+    corpus: Path | None,
+    precision: str,
+    limit: int | None,
+    batch_size: int,
 ) -> None:
     """Write the predictions for `source` to `out`, reusing those that a stopped run finished."""
-    checked = _check(source, limit)
+    collection = _open(corpus) if corpus else None
+    checked = _check(source, limit, with_context=not corpus)
     refuse = partial(
         refuse_to_replace, out, "a prediction file", partial(is_submission, ids=checked.digests.keys())
     )
@@ -63,12 +80,15 @@ def predict_file(
         folder = locate(model)
         pipeline = Pipeline.from_pretrained(folder, precision=precision)
         maker = f"{version('amgn')} {digest_model(folder)} {pipeline.precisions}"
+        maker += f" {collection.edition}" if collection else ""
         journal = Journal(database, Job(maker, os.path.realpath(source), limit))
-        entries = _predict(pipeline, checked, journal, batch_size)
+        entries = _predict(pipeline, checked, collection, journal, batch_size)
         if entries.keys() != checked.digests.keys():
             raise UserError(f"{source} changed while it was being read. Run the same command again.")
         answers = {id: entries[id].answer for id in checked.digests}
-        facts = {id: entries[id].supporting_facts for id in checked.digests}
+        # MuSiQue cites a question's own paragraphs by number, and a corpus has no such numbers.
+        cites = not (corpus and checked.convention == "musique")
+        facts = {id: entries[id].supporting_facts if cites else () for id in checked.digests}
         refuse()  # Something else may have been saved there meanwhile.
         write_text(out, Submission(answers, facts, checked.convention).to_json())
         if others := journal.finish(checked.digests.values()):
@@ -76,7 +96,13 @@ def predict_file(
     print(report_dropped(entry.dropped for entry in entries.values()), file=sys.stderr)
 
 
-def _predict(pipeline: "Pipeline", checked: _Checked, journal: Journal, batch_size: int) -> dict[str, Entry]:
+def _predict(
+    pipeline: "Pipeline",
+    checked: _Checked,
+    collection: "Collection | None",
+    journal: Journal,
+    batch_size: int,
+) -> dict[str, Entry]:
     from amgn.pipeline import windows
 
     total = len(checked.digests)
@@ -86,7 +112,8 @@ def _predict(pipeline: "Pipeline", checked: _Checked, journal: Journal, batch_si
     with progress("predicting", total, done=len(entries)) as bar:
         try:
             for window in windows((e for e in checked.examples if e.id not in entries), batch_size):
-                predictions = pipeline.predict(window, batch_size, chains=False)
+                asked = [pipeline.retrieve(e, collection) for e in window] if collection else window
+                predictions = pipeline.predict(asked, batch_size, chains=False)
                 for example, found in zip(window, predictions, strict=True):
                     entries[found.id] = Entry(found.answer, found.supporting_facts, found.dropped)
                     journal.add(digest_question(example), entries[found.id])

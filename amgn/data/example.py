@@ -2,8 +2,8 @@
 
 import html
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -24,14 +24,20 @@ _ENDLESS_ENTITY = re.compile(
 
 @dataclass(frozen=True)
 class Paragraph:
+    """A title and its sentences. Quotes from it carry its `file`, `line`, `page` and `id`."""
+
     title: str
     sentences: tuple[str, ...]
     number: int | None = None  # MuSiQue cites this, because its titles repeat.
     file: str | None = None  # Where a user's document has it.
     line: int | None = None
+    page: int | None = None  # Of a PDF, from 1.
+    id: str | None = None  # Its record's, in a corpus.
+    # Its record's title as the corpus spells it, and the index there of its first sentence.
+    cited_as: tuple[str, int] | None = None
 
     def __post_init__(self) -> None:
-        if not self.file and _ENDLESS_ENTITY.search(self.title):
+        if not (self.file or self.cited_as) and _ENDLESS_ENTITY.search(self.title):
             raise UserError(
                 f"the title {self.title!r:.40} has an entity over the limit of {MAX_ENTITY_DIGITS} digits"
             )
@@ -39,14 +45,15 @@ class Paragraph:
     @cached_property
     def display_title(self) -> str:
         """Data sets' titles hold HTML entities. A document's title is already as its reader sees it."""
-        return (self.title if self.file else html.unescape(self.title)).strip()
+        return (self.title if self.file or self.cited_as else html.unescape(self.title)).strip()
 
     @property
     def is_blank(self) -> bool:
         return all(map(is_blank, self.sentences))
 
     def cite(self, sentence: int) -> Fact:
-        return (self.title, sentence) if self.number is None else self.number
+        title, first = self.cited_as or (self.title, 0)
+        return (title, first + sentence) if self.number is None else self.number
 
     def layout(self) -> tuple[str, dict[int, tuple[int, int]]]:
         """The text "title: sentences", and the character span of each non-blank sentence by its index."""
@@ -85,6 +92,10 @@ class Example:
     labels: Labels | None = None
     convention: Convention = "hotpotqa"
     retrieved: bool = False  # Whether a search found the paragraphs, so that those needed may be missing.
+    # (P, P): the logits that a search adds to the selector's for each pair of paragraphs, if it has any.
+    priors: tuple[tuple[float, ...], ...] = ()
+    # Finds more paragraphs where these were found, by a name that may be their title.
+    look_up: Callable[[str], Sequence[Paragraph]] | None = field(default=None, compare=False, repr=False)
 
     def readable(self) -> list[int]:
         """Indices of the paragraphs that hold a sentence."""

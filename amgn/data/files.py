@@ -1,12 +1,8 @@
 """Streaming records from JSON, JSON Lines, CSV, Parquet, Arrow or the Hugging Face hub."""
 
-import bz2
-import gzip
 import io
 import json
-import lzma
 import re
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -18,6 +14,7 @@ from amgn.data.fields import record_id
 from amgn.errors import UserError, regular_file
 from amgn.utils.charset import encoding_of
 from amgn.utils.json_text import CutOffError, JsonStream
+from amgn.utils.packed import DAMAGE, open_unpacked
 
 T = TypeVar("T")
 
@@ -27,11 +24,6 @@ MAX_PACKING_RATIO = 20
 
 _HEAD = 4096  # Bytes from which the format is told.
 _ROWS_AT_ONCE = 256
-_UNPACKERS: dict[bytes, Callable[..., Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-}
 _UNREADABLE = {
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull` to fetch it.",
     b"PK\x03\x04": "a compressed archive or a workbook. Unpack it, or save it as CSV.",
@@ -79,13 +71,10 @@ def _records(source: str) -> Iterator[Any]:
 
 def file_values(path: Path, split: Callable[[Iterator[Any]], Iterator[Any]] = iter) -> Iterator[Any]:
     """What `split` makes of a file's values or rows. The file's content tells its format, never its name."""
-    with regular_file(path).open("rb") as file:
-        magic = file.read(8)
-    opener = next((opener for start, opener in _UNPACKERS.items() if magic.startswith(start)), open)
-    room = max(MAX_UNPACKED, MAX_PACKING_RATIO * path.stat().st_size)
-    count = 0
+    room = max(MAX_UNPACKED, MAX_PACKING_RATIO * regular_file(path).stat().st_size)
+    stored, count = path.open("rb"), 0
     try:
-        with opener(path, "rb") as file:
+        with stored, open_unpacked(stored) as file:
             for value in split(_values(file, room)):
                 yield value
                 count += 1
@@ -97,7 +86,7 @@ def file_values(path: Path, split: Callable[[Iterator[Any]], Iterator[Any]] = it
         raise UserError(f"{path}: {f'record {count + 1}: ' if count else ''}{error}") from None
     except UnicodeError as error:
         raise UserError(f"{path} is not valid Unicode text ({error}). Save it as UTF-8.") from None
-    except (OSError, zlib.error, lzma.LZMAError) as error:
+    except DAMAGE as error:
         raise UserError(f"{path} is damaged: {error}") from None
 
 

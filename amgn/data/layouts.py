@@ -37,7 +37,8 @@ Paragraphs = list[tuple[Any, Any]]  # Unchecked titles, each with a list of sent
 def _split_context(record: Record) -> Paragraphs:
     if record.get("context") is None:
         raise UserError(
-            'it has no paragraphs to answer from: none of "context", "paragraphs", "contexts" or "passage"'
+            'it has no paragraphs to answer from: none of "context", "paragraphs", "contexts" or "passage". '
+            "To search for them, use `amgn predict --corpus`."
         )
     return titled(nested(record, "context"), "context", ("sentences", "content"))
 
@@ -98,7 +99,7 @@ def _one_passage(record: Record) -> Paragraphs:
 def _kilt_paragraphs(record: Record) -> NoReturn:
     raise UserError(
         "it is in KILT's layout, which holds no paragraphs to answer from: it only points into Wikipedia. "
-        "Use the data set's own file, such as HotpotQA's distractor split."
+        "Use the data set's own file, such as HotpotQA's distractor split, or `amgn predict --corpus`."
     )
 
 

@@ -82,9 +82,19 @@ def parse_question(question: Any) -> str:
     return plain_spaces(question).strip()
 
 
+def _question(record: Record) -> str:
+    return parse_question(field(record, first_key(record, QUESTION_KEYS)))
+
+
+def parse_question_alone(id: str, record: Record) -> Example:
+    """An example with no paragraphs, which a search is to find."""
+    record = _flat(record)
+    return Example(id, _question(record), (), convention=layout_of(record).convention)
+
+
 def _example(id: str, record: Record, *, labelled: bool) -> Example:
     record = _flat(record)
-    question, layout = parse_question(field(record, first_key(record, QUESTION_KEYS))), layout_of(record)
+    question, layout = _question(record), layout_of(record)
     rows = layout.paragraphs(record)
     if len(rows) > MAX_PARAGRAPHS:
         raise UserError(f"it is over the limit of {MAX_PARAGRAPHS:,} paragraphs")

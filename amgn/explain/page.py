@@ -13,7 +13,7 @@ from amgn.data.example import Paragraph
 from amgn.explain.drawing import draw
 from amgn.explain.explanation import Explanation, sentence_labels
 from amgn.features.features import DROPPED
-from amgn.prediction import Quote
+from amgn.prediction import Quote, place
 
 _SIGNATURE = b'<meta name="generator" content="amgn">'
 _LOW_CONFIDENCE = 0.5  # Under this, the model itself finds its answer less likely than not.
@@ -43,15 +43,15 @@ def is_page(path: Path) -> bool:
 
 
 def _places(paragraphs: Sequence[Paragraph]) -> list[str]:
-    """Each one's file and line, if it has them. Absolute paths lose the folders that they share."""
+    """Each one's place in its file, or else its id. Absolute paths lose the folders that they share."""
     files = {p.file: p.file for p in paragraphs if p.file}
     if absolute := list(filter(os.path.isabs, files)):
         shared = os.path.commonpath(list(map(os.path.dirname, absolute)))
         files |= {file: os.path.relpath(file, shared) for file in absolute}
-    return [f"{files[p.file]}:{p.line}" if p.file else "" for p in paragraphs]
+    return [place(files[p.file], p.line, p.page) if p.file else p.id or "" for p in paragraphs]
 
 
-def _paragraph(explanation: Explanation, index: int, place: str) -> dict[str, Any]:
+def _paragraph(explanation: Explanation, index: int, where: str) -> dict[str, Any]:
     paragraph, prediction = explanation.example.paragraphs[index], explanation.prediction
     text, spans = paragraph.layout()
 
@@ -72,7 +72,7 @@ def _paragraph(explanation: Explanation, index: int, place: str) -> dict[str, An
     for read, keys in groupby(((index, s) for s in spans), key=labels.__contains__):
         runs = (Run(pieces(*spans[key[1]]), labels[key], support[key], key in cited) for key in keys)
         sentences += runs if read else [None]
-    return {"place": place, "title": pieces(0, len(paragraph.display_title)), "sentences": sentences}
+    return {"place": where, "title": pieces(0, len(paragraph.display_title)), "sentences": sentences}
 
 
 def render(explanation: Explanation) -> str:

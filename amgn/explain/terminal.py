@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 
 from amgn.errors import printable
-from amgn.prediction import Prediction, Quote
+from amgn.prediction import Prediction, Quote, place
 
 
 def _line(text: str) -> str:
@@ -12,7 +12,7 @@ def _line(text: str) -> str:
 
 
 def _where(quote: Quote) -> str:
-    return f"{quote.file}:{quote.line}" if quote.file else quote.title
+    return place(quote.file, quote.line, quote.page) if quote.file else quote.title or quote.id or ""
 
 
 def as_text(prediction: Prediction) -> str:
@@ -32,8 +32,8 @@ def as_text(prediction: Prediction) -> str:
     return "\n".join(map(_line, lines))
 
 
-def as_json(question: str, prediction: Prediction) -> str:
+def as_json(question: str, prediction: Prediction, indent: int | None = 2) -> str:
     """The question and the main fields of its prediction, as `amgn ask --json` prints them."""
     fields = asdict(prediction)
     wanted = ("answer", "confidence", "source", "evidence", "chain", "route")
-    return json.dumps({"question": question, **{name: fields[name] for name in wanted}}, indent=2)
+    return json.dumps({"question": question, **{name: fields[name] for name in wanted}}, indent=indent)

@@ -39,4 +39,6 @@ class TextSpans:
             "start": end - len(self._text[start:end].lstrip()),
             "file": self._paragraph.file,
             "line": self._paragraph.line,
+            "page": self._paragraph.page,
+            "id": self._paragraph.id,
         }

@@ -1,123 +1,201 @@
-"""Narrowing many passages to the few dozen that the selector reads."""
+"""amgn's own retriever: documents or texts, searched by BM25 in memory or in a saved index."""
 
-import unicodedata
+import math
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, partial
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Self
 
-import numpy as np
+from tantivy import Query
 
-from amgn.data.example import Example
+from amgn.data.example import Example, Paragraph
 from amgn.data.records import parse_question
 from amgn.errors import UserError
-from amgn.retrieval.documents.files import FORMATS, Source, describe_left_out, find_files
-from amgn.retrieval.passages import Passage, read_passages
+from amgn.retrieval import indexing
+from amgn.retrieval.copies import without_copies
+from amgn.retrieval.documents.files import (
+    Source,
+    describe_by_cause,
+    describe_left_out,
+    display_name,
+    existing_paths,
+    find_files,
+    is_index,
+)
+from amgn.retrieval.documents.held import Texts, held_blocks
+from amgn.retrieval.documents.limits import Allowance, OverLimitError
+from amgn.retrieval.folder import open_index, write_index
+from amgn.retrieval.hops import retrieve
+from amgn.retrieval.index import Index, content_key, one_of, summed, weighted
+from amgn.retrieval.manifest import Manifest
+from amgn.retrieval.passages import Passage, PassageParagraph, split_passages
+from amgn.retrieval.retriever import Retriever, take_turns, unanswered
 from amgn.retrieval.rivals import without_rivals
-from amgn.retrieval.titles import words
+from amgn.retrieval.terms import mentions, names, phrases, terms
 from amgn.text.titles import subject
-from amgn.text.words import TERM, fold
 
-CANDIDATES = 50
-# A second hop often shares no word with the question, but the first hop names its title.
-_FOLLOWED, _LINKED = 5, 10
-_TITLE_WORDS = 8
+FEW = 50  # The selector reads all of so many passages, with no search.
 
+# Weights in the searches, where a word of the question in a passage's text has 1.
+_IN_TITLE, _ANSWERED, _MENTIONED_WORD, _MENTIONED_NAME = 0.3, 0.3, 0.4, 0.55
+_LEADING, _NAMED = 2, 4  # Passages that the question names come after the very best of BM25.
+_MOST_MENTIONS = 100
+_COPIES = 200
+
+Warn = Callable[[str], object]
 _warn = partial(warnings.warn, stacklevel=2)
 
 
-def _terms(texts: Iterable[str], *, ids: bool) -> Any:
-    import bm25s
-
-    # The default pattern would lose the "2" of "Hall 2" and all of "2.0".
-    return bm25s.tokenize(
-        list(map(fold, texts)),
-        token_pattern=TERM.pattern,
-        stopwords="en",
-        return_ids=ids,
-        show_progress=False,
-    )
+def _words(asked: Sequence[str]) -> list[Query]:
+    return weighted("text", asked) + weighted("title", asked, _IN_TITLE)
 
 
-class Collection:
+class Collection(Retriever):
     """Documents that are read and indexed once, for any number of questions.
 
-    `left_out` gives the cause for each file or folder that was not read, by its name.
+    Make one with `read`, `from_texts` or `open`. `left_out` gives the cause for each file or folder that was
+    not read, by its name.
     """
 
-    def __init__(self, passages: Sequence[Passage], left_out: Mapping[str, str] | None = None) -> None:
-        self.passages, self.left_out = passages, dict(left_out or {})
-        if not passages:
-            hint = describe_left_out(left_out) if left_out else f"in folders, amgn reads {', '.join(FORMATS)}"
-            raise UserError(f"the documents hold no text; {hint}")
-        self._index: Any = None
-        self._by_name = defaultdict(list)
-        if len(passages) > CANDIDATES:
-            import bm25s
-
-            self._index = bm25s.BM25()
-            # Its scores divide by the mean length, so each passage has at least the word "_".
-            texts = (" ".join([*dict.fromkeys(p.places + p.headings), p.body, "_"]) for p in passages)
-            self._index.index(_terms(texts, ids=True), show_progress=False)
-            key = cache(lambda name: words(subject(name)))
-            for position, passage in enumerate(passages):
-                for name in passage.places + passage.headings:
-                    self._by_name[key(name)].append(position)
+    def __init__(self, index: Index, manifest: Manifest) -> None:
+        self._index, self._manifest = index, manifest
+        self.left_out, self.edition, index.files = manifest.left_out, manifest.edition, manifest.names()
 
     @classmethod
-    def read(
-        cls,
-        sources: Source | Iterable[Source],
-        warn: Callable[[str], object] = _warn,
-    ) -> Self:
-        """From files and folders. `warn` is given one line that names any files that were left out."""
-        found = find_files(sources)
-        collection = cls(read_passages(found), found.left_out)
+    def read(cls, sources: Source | Iterable[Source], warn: Warn = _warn) -> Self:
+        """Read files and folders into memory, or `open` the one saved index that is named.
+
+        `warn` is given one line that names any files that were left out.
+        """
+        paths = list(existing_paths(sources))
+        if len(paths) == 1 and is_index(paths[0]):
+            return cls.open(paths[0], warn)
+        found, index = find_files(paths, stream=False), Index.in_memory()
+        with index.writing() as writer:
+            manifest = indexing.index_files(writer, paths, found, Manifest(), Allowance.in_memory()).manifest
+            writer.commit({})
         if found.left_out:
             warn(describe_left_out(found.left_out))
-        return collection
+        return cls(index, manifest)
 
-    def search(self, question: str) -> list[int]:
-        """Positions of the best passages by BM25, then of those whose titles the very best mention."""
-        if self._index is None:
-            return self._without_copies(question, range(len(self.passages)))
-        scores = self._index.get_scores_from_ids(self._index.get_tokens_ids(_terms([question], ids=False)[0]))
-        best = self._without_copies(question, np.argsort(-scores, kind="stable").tolist())
-        phrases = {
-            said[start : start + count]
-            for said in (words(self.passages[position].body) for position in best[:_FOLLOWED])
-            for start in range(len(said))
-            for count in range(1, _TITLE_WORDS + 1)
-        }
-        named = (self._by_name[phrase] for phrase in phrases & self._by_name.keys())
-        linked = {max(positions, key=scores.__getitem__) for positions in named} - set(best)
-        return best + sorted(linked, key=lambda position: (-scores[position], position))[:_LINKED]
+    @classmethod
+    def from_texts(
+        cls, texts: Texts, *, titles: Iterable[str] | None = None, ids: Iterable[str | int] | None = None
+    ) -> Self:
+        """Index texts in memory.
 
-    def _without_copies(self, question: str, positions: Iterable[int]) -> list[int]:
-        """The first `CANDIDATES`. Copies of a passage would crowd out a second hop.
-
-        A copy stays if the question or another passage names what tells its file from the first's.
+        Args:
+            texts: Each is a string or a list of its sentences. A mapping gives them by their ids.
+            titles: One for each text. The model reads them, and a second hop follows them.
+            ids: One for each text, which its quotes carry as a string. By default, its position.
         """
-        firsts: dict[tuple[tuple[str, ...], str], int] = {}
-        copies = []
-        for position in positions:
-            passage = self.passages[position]
-            if (first := firsts.setdefault((passage.headings, passage.body), position)) != position:
-                copies.append((position, first))
-            if len(firsts) == CANDIDATES:
-                break
-        kept = list(firsts.values())
-        if copies:
-            said = set(words(" ".join([question, *(body for _, body in firsts)])))
-            names = cache(lambda places: said.intersection(words(" ".join(places))))
-            kept += [c for c, f in copies if names(self.passages[c].places) - names(self.passages[f].places)][
-                :_LINKED
-            ]
-        return kept
+        index, allowance = Index.in_memory(), Allowance.in_memory()
+        passages = split_passages(held_blocks(texts, titles, ids, allowance), (), "", allowance)
+        with index.writing() as writer:
+            try:
+                if not indexing.add_passages(writer, passages, source=1):
+                    raise UserError("the texts are all blank")
+            except OverLimitError as error:
+                raise UserError(str(error)) from None
+            writer.commit({})
+        return cls(index, Manifest())
 
-    def example(self, question: str, id: str = "0") -> Example:
-        question = unicodedata.normalize("NFC", parse_question(question))
-        found = [self.passages[i] for i in self.search(question)]
-        paragraphs = tuple(found[i].paragraph() for i in without_rivals(question, found))
-        return Example(id, question, paragraphs, retrieved=True)
+    @classmethod
+    def open(cls, folder: Source, warn: Warn = _warn) -> Self:
+        """Open what `amgn index` or `save` wrote. `warn` is given one line if its files have changed."""
+        index, manifest = open_index(Path(folder))
+        if changed := indexing.changes(manifest):
+            name = display_name(Path(folder))
+            files = describe_by_cause(changed)
+            warn(f"the files of the index {name} have changed: {files}. Run `amgn index` again.")
+        return cls(index, manifest)
+
+    def save(self, folder: Source) -> None:
+        """Write it as `amgn index` would. Only an index or an empty folder is replaced."""
+        with write_index(Path(folder)) as (writer, _):
+            writer.keep_only([])
+            for source, group in groupby(self._index.in_order(), key=lambda item: item[0]):
+                indexing.add_passages(writer, (passage for _, passage in group), source)
+            writer.commit(self._manifest.to_json(Path(folder)))
+
+    def __len__(self) -> int:
+        """The number of passages."""
+        return len(self._index)
+
+    def __iter__(self) -> Iterator[Passage]:
+        return (passage for _, passage in self._index.in_order())
+
+    def example(self, question: str, id: str = "0", hops: int = 2) -> Example:
+        """The question with its candidates, for `Pipeline.predict` or `Pipeline.explain`."""
+        return retrieve(self, Example(id, parse_question(question), ()), hops)
+
+    def bm25(self, query: str, limit: int) -> list[Paragraph]:
+        """The best passages by their words alone."""
+        return self._best(summed(_words(terms(query))), limit)
+
+    def search(self, query: str, limit: int) -> list[Paragraph]:
+        """By BM25, with those whose titles the query names near the top. If none matches, the first ones."""
+        best = self.bm25(query, limit) or [
+            p.paragraph() for _, p in islice(self._index.in_order(limit), limit)
+        ]
+        named = self._titled((phrase for phrase, _ in phrases(query, any_case=True)), query, _NAMED)
+        return list(dict.fromkeys([*best[:_LEADING], *named[:_LEADING], *take_turns(best, named)]))[:limit]
+
+    def follow(self, question: str, path: Sequence[Paragraph], limit: int) -> list[Paragraph]:
+        """As for any retriever, but with the mentions matched against titles."""
+        asked, rest, text = terms(question), terms(unanswered(question, path)), " ".join(path[-1].sentences)
+        own, said = terms(subject(path[-1].display_title)), set(phrases(text))
+        mentioned = [term for term in terms(mentions(text)) if term not in asked + own][:_MOST_MENTIONS]
+        proper = self._index.known("name", (phrase for phrase, capital in said if capital))
+        common = self._index.known("heading", (phrase for phrase, capital in said if not capital))
+        onward = [
+            *weighted("text", rest),
+            *weighted("text", (term for term in asked if term not in rest), _ANSWERED),
+            *weighted("title", mentioned, _MENTIONED_WORD),
+            *weighted("name", sorted({*proper, *common}), _MENTIONED_NAME),
+        ]
+        onward_found, back_found = (
+            [paragraph for paragraph in self._best(summed(query), limit + len(path)) if paragraph not in path]
+            for query in (onward, _words(list(dict.fromkeys(rest + own))))
+        )
+        return take_turns(onward_found[::2], onward_found[1::2], back_found)
+
+    def look_up(self, name: str, question: str, limit: int) -> list[Paragraph]:
+        """Those with that very title, or else those whose titles have most of its words."""
+        return self._titled(names(name), question, limit) or self._best(
+            summed(weighted("title", terms(name))), limit
+        )
+
+    def rarity(self, stem: str) -> float:
+        return 1 - math.log(min(max(self._index.count("text", stem), 1), len(self))) / math.log(len(self) + 1)
+
+    def everything(self) -> list[Paragraph]:
+        return [passage.paragraph() for passage in self] if len(self) <= FEW else []
+
+    def narrow(self, question: str, candidates: Sequence[Paragraph]) -> list[Paragraph]:
+        """Settle which copies of a passage stay, and set rivals aside."""
+        found = {
+            paragraph.passage: paragraph
+            for paragraph in candidates
+            if isinstance(paragraph, PassageParagraph)
+        }
+        passages = without_copies(question, [*found, *self._copies(question, list(found))])
+        return [
+            found.get(passages[at]) or passages[at].paragraph() for at in without_rivals(question, passages)
+        ]
+
+    def _best(self, query: Query, limit: int) -> list[Paragraph]:
+        return [passage.paragraph() for passage in self._index.best(query, limit)]
+
+    def _titled(self, titles: Iterable[str], question: str, limit: int) -> list[Paragraph]:
+        return self._best(summed(_words(terms(question)), one_of("name", titles)), limit)
+
+    def _copies(self, question: str, passages: Sequence[Passage]) -> list[Passage]:
+        """Those of other files. The ones whose names are in the question or the passages are first."""
+        if not (placed := [content_key(passage) for passage in passages if passage.places]):
+            return []
+        said = terms(" ".join([question, *(passage.body for passage in passages)]))
+        query = summed(weighted("title", self._index.known("title", said)), one_of("content", placed))
+        return self._index.best(query, _COPIES, copies=True)

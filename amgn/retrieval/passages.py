@@ -1,20 +1,20 @@
 """Documents -> passages that are short enough for the encoders to read whole."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 from amgn.data.example import Paragraph
-from amgn.errors import UserError
 from amgn.retrieval.documents.blocks import Block
-from amgn.retrieval.documents.files import Found, display_name, read_blocks
-from amgn.retrieval.titles import file_name, telling_names, title
+from amgn.retrieval.documents.limits import Allowance
+from amgn.retrieval.titles import title
 from amgn.text.sentences import split_sentences, wrap
 from amgn.text.spaces import is_blank
 
-MAX_PASSAGES = 500_000
 PASSAGE_CHARS = 700  # Three of these and a question fit 512 tokens.
+SPLIT_CHARS = 10_000  # Of a record that brings its own sentences. HotpotQA's longest has 8,300.
 
 _BETWEEN_PARTS = "\n"
+_MOST_REMEMBERED = 500_000  # Passages of one file, so that memory stays flat while repeats are dropped.
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,8 +22,20 @@ class Passage:
     places: tuple[str, ...]  # The names of folders and of the file that tell it from the other documents.
     headings: tuple[str, ...]  # Outermost first. The file's name, where there are none.
     body: str  # A line for each part. No sentence spans two.
-    file: str
-    line: int
+    file: str | None = None  # The index adds it, since a file's name depends on where it is opened from.
+    member: str = ""  # The file that holds it, within an archive.
+    line: int | None = None
+    page: int | None = None
+    id: str | None = None
+    cited_as: tuple[str, int] | None = None  # Only a corpus's records have this. See `Paragraph`.
+    is_split: bool = False  # Whether each part is one sentence.
+    stands_alone: bool = (
+        False  # Whether its record has an id or its own sentences, as an encyclopedia's does.
+    )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.places + self.headings
 
     @property
     def text(self) -> str:
@@ -31,58 +43,93 @@ class Passage:
 
     @property
     def title(self) -> str:
-        return title(self.places, self.headings, self.text)
+        return self.headings[0] if len(self.names) == 1 else title(self.places, self.headings, self.text)
 
-    def paragraph(self) -> Paragraph:
+    def paragraph(self) -> "PassageParagraph":
         """Sentences are split only now, since few passages are ever read."""
-        sentences = tuple(s for part in self.body.split(_BETWEEN_PARTS) for s in split_sentences(part))
-        return Paragraph(self.title, sentences, file=self.file, line=self.line)
+        parts = self.body.split(_BETWEEN_PARTS)
+        return PassageParagraph(
+            self.title,
+            tuple(parts if self.is_split else (s for part in parts for s in split_sentences(part))),
+            file=f"{self.file}/{self.member}" if self.member else self.file,
+            line=self.line,
+            page=self.page,
+            id=self.id,
+            cited_as=self.cited_as,
+            passage=self,
+        )
 
 
-def _units(block: Block) -> Iterator[tuple[str, int]]:
-    """Its parts with their lines, and a long one's sentences in its place."""
-    for part, line in zip(block.parts, block.lines, strict=True):
-        if len(part) <= PASSAGE_CHARS:
-            yield part, line
-        else:
-            yield from ((text, line) for s in split_sentences(part) for text in wrap(s, PASSAGE_CHARS))
+@dataclass(frozen=True, kw_only=True)
+class PassageParagraph(Paragraph):
+    """What a collection's search gives: a paragraph that remembers its headings and folders."""
+
+    passage: Passage = field(compare=False, repr=False)
 
 
-def _short_enough(block: Block) -> Iterator[tuple[str, int]]:
-    """The block's body and line, or those of pieces of it that are about equal and end with a sentence."""
+def _sentences(text: str, most: int) -> list[str]:
+    return [piece for sentence in split_sentences(text) for piece in wrap(sentence, most)]
+
+
+def _pieces(block: Block) -> Iterator[tuple[list[str], int | None, bool]]:
+    """About equal pieces that end with a sentence: each one's parts and line, and if it was cut."""
+    most = SPLIT_CHARS if block.record and block.record.is_split else PASSAGE_CHARS
     length = sum(map(len, block.parts)) + len(block.parts) - 1
-    even = length / -(-length // PASSAGE_CHARS)
+    if length <= most:
+        yield list(block.parts), block.lines[0], False
+        return
+    even = length / -(-length // most)
     piece: list[str] = []
     filled, first = 0, block.lines[0]
-    for text, line in _units(block):
-        if filled > even or filled + len(text) > PASSAGE_CHARS:
-            yield _BETWEEN_PARTS.join(piece), first
-            piece, filled, first = [], 0, line
-        piece.append(text)
-        filled += len(text) + 1
-    yield _BETWEEN_PARTS.join(piece), first
+    for part, line in zip(block.parts, block.lines, strict=True):
+        for text in [part] if len(part) <= most else _sentences(part, most):
+            if filled > even or filled + len(text) > most:
+                yield piece, first, True
+                piece, filled, first = [], 0, line
+            piece.append(text)
+            filled += len(text) + 1
+    yield piece, first, True
 
 
-def read_passages(found: Found) -> list[Passage]:
-    """In order, and each once in its file. A document that cannot be read is added to those left out."""
-    passages: list[Passage] = []
-    count = 0
-    for path, places in zip(found.documents, telling_names(found.documents), strict=True):
-        name, unheaded = display_name(path), (file_name(path),)
-        lines: dict[tuple[tuple[str, ...], str], int] = {}
-        try:
-            pieces = (
-                (block.headings, *piece) for block in read_blocks(path) for piece in _short_enough(block)
+def _passages(block: Block, places: tuple[str, ...], unheaded: str) -> Iterator[Passage]:
+    record, headings, count = block.record, block.headings or (unheaded,), 0
+    for parts, line, was_cut in _pieces(block):
+        where = _BETWEEN_PARTS.join(parts), None, block.member, line, block.page
+        if record:
+            alone, cited_as = bool(record.id or record.is_split), (record.title or record.id or "", count)
+            # The files of such records are only shards, whose names say nothing.
+            yield Passage(
+                () if alone else places,
+                headings,
+                *where,
+                record.id,
+                cited_as,
+                record.is_split or was_cut,
+                alone,
             )
-            for headings, body, line in pieces:
-                if (count := count + 1) > MAX_PASSAGES:
-                    break
-                if not is_blank(body):
-                    lines.setdefault((headings or unheaded, body), line)
-        except UserError as error:
-            found.leave_out(path, str(error))
-            continue
-        if count > MAX_PASSAGES:
-            raise UserError(f"with {name}, the documents are over the limit of {MAX_PASSAGES:,} paragraphs")
-        passages += (Passage(places, headings, body, name, line) for (headings, body), line in lines.items())
-    return passages
+        else:
+            yield Passage(places, headings, *where)
+        count += len(parts)
+
+
+def split_passages(
+    blocks: Iterable[Block], places: tuple[str, ...], unheaded: str, allowance: Allowance
+) -> Iterator[Passage]:
+    """One document's passages, in order, and each once.
+
+    Args:
+        blocks: Its text.
+        places: The names that tell it from the other documents.
+        unheaded: The heading of a block that has none.
+        allowance: Is charged for each passage.
+    """
+    seen: set[int] = set()
+    for block in blocks:
+        for passage in _passages(block, places, unheaded):
+            allowance.take_passages(1)
+            key = hash((passage.headings, passage.body, passage.id))
+            if key not in seen and not is_blank(passage.body):
+                if len(seen) == _MOST_REMEMBERED:
+                    seen.clear()
+                seen.add(key)
+                yield passage

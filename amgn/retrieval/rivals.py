@@ -9,11 +9,9 @@ import re
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from spacy.lang.en.stop_words import STOP_WORDS
-
 from amgn.retrieval.passages import Passage
 from amgn.retrieval.titles import words
-from amgn.text.words import WORD
+from amgn.text.words import STOP_WORDS, WORD
 
 _ALIKE = 1 / 3  # Of the longer one's words.
 _FIELD = re.compile(r"(?:^|; )([^:;\n]{1,100}): ([^;\n]*)", re.MULTILINE)
@@ -28,7 +26,8 @@ def _terms(text: str, without: frozenset[str] | set[str] = _ARTICLES) -> frozens
 
 class _Candidate:
     def __init__(self, passage: Passage, asked: frozenset[str]) -> None:
-        self.names = passage.places + passage.headings
+        self.names = passage.names
+        self.stands_alone = passage.stands_alone
         self.section = passage.headings[-1]
         self.body = _terms(passage.body, STOP_WORDS)
         fields = _FIELD.findall(passage.body)
@@ -48,7 +47,7 @@ class _Candidate:
 
     def displaces(self, other: "_Candidate") -> bool:
         """Whether both have one form, and this has all of the question that the other has, and more."""
-        if not self.matched > other.matched:
+        if other.stands_alone or not self.matched > other.matched:
             return False
         if self.section == other.section and self.names != other.names:
             return True
@@ -63,7 +62,7 @@ class _Candidate:
 
 def without_rivals(question: str, passages: Sequence[Passage]) -> list[int]:
     """The positions of those that no other displaces, or that one which the question names leads to."""
-    if _CONTRAST.intersection(words(question)):
+    if _CONTRAST.intersection(words(question)) or all(passage.stands_alone for passage in passages):
         return list(range(len(passages)))
     asked = _terms(question)
     candidates = [_Candidate(passage, asked) for passage in passages]

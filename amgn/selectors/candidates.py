@@ -69,15 +69,15 @@ class Shortlist:
     own: list[list[int]]  # (P, OWN_FEATURES)
     lexical: LexicalFeatures
     slots: list[int]  # In `lexical`.
+    priors: Sequence[Sequence[float]]  # The example's, by its own indices.
 
     @classmethod
     def of(cls, encode: PairEncoder, example: Example, chosen: Sequence[int]) -> Self:
         indices = example.distinct(chosen)  # Copies of one paragraph would be paired with each other.
         lexical = LexicalFeatures(example.question, [example.paragraphs[i] for i in indices])
         slots = list(range(len(indices)))
-        return cls(
-            indices, encode_pairs(encode, example, indices), [*map(lexical.own, slots)], lexical, slots
-        )
+        pairs, own = encode_pairs(encode, example, indices), [*map(lexical.own, slots)]
+        return cls(indices, pairs, own, lexical, slots, example.priors)
 
     @property
     def width(self) -> int:

@@ -140,7 +140,9 @@ class TwoHopSelector(Selector):
         self, encode: PairEncoder, examples: Sequence[Example]
     ) -> list[dict[tuple[int, int], float]]:
         """For each example, the probability of each (first, second). A lone paragraph pairs with itself."""
-        questions = [self._screen(Shortlist.of(encode, example, example.readable())) for example in examples]
+        questions = [Shortlist.of(encode, example, example.readable()) for example in examples]
+        # A search has already chosen by words, and a second screen by them loses a tenth of the right pairs.
+        questions = [q if e.retrieved else self._screen(q) for e, q in zip(examples, questions, strict=True)]
         pairs = [pair for question in questions for pair in question.pairs]
         own = torch.tensor([row for question in questions for row in question.own])
         device, width = self.classifier.device, max(pair.question[1] for pair in pairs)
@@ -177,10 +179,15 @@ class TwoHopSelector(Selector):
         reading = reading._replace(
             words=reading.words[:, : question.width], mask=reading.mask[:, : question.width]
         )
-        beam = reading.score.argsort(descending=True, stable=True)[:_BEAM].tolist()
+        # A search gives few candidates, and its priors may favour a pair whose scores alone are low.
+        beam = reading.score.argsort(descending=True, stable=True)[
+            : None if question.priors else _BEAM
+        ].tolist()
         links = torch.tensor([[question.links(i) for i in beam]], device=reading.score.device)
         first, second = Reading(*(x[None, beam] for x in reading)), Reading(*(x[None] for x in reading))
         logits = self._chains(first, second, links)[0]
+        if question.priors:
+            logits += logits.new_tensor([[question.priors[indices[i]][j] for j in indices] for i in beam])
         logits[range(len(beam)), beam] = _NEVER
         probability = logits.flatten().softmax(0).view_as(logits).tolist()
         return {

@@ -7,9 +7,14 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from amgn.errors import exit_on_user_error
+from amgn.errors import exit_on_user_error, printable
 
 MAX_COUNT = 10**9  # Of any option that counts.
+
+
+def note(line: str) -> None:
+    """Say something on stderr that may hold the user's text."""
+    print(printable(line), file=sys.stderr)
 
 
 class Command(TyperCommand):

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -16,6 +16,7 @@ TOO_DEEP = f"lists and objects are nested past the limit of {MAX_NESTING} levels
 _CHUNK = 1 << 17
 _LONGEST_TOKEN = 12  # A cut in "-Infinity" or in a pair of \u escapes is reported this far from the end.
 _VISIBLE = re.compile(r"[^ \t\r\n\ufeff]")  # Files that were joined keep their byte-order marks.
+_RECORD_START = re.compile(r"[^\s,\[\]\ufeff]")
 
 
 class CutOffError(UserError):
@@ -100,9 +101,25 @@ def load_object(path: Path, max_bytes: int = 1_000_000) -> dict[str, Any]:
 class JsonStream:
     """The values of a text, with the items of a top-level array one by one. Only one is held at a time."""
 
-    def __init__(self, text: TextIO, max_value_chars: int) -> None:
-        self._text, self._max_value_chars = text, max_value_chars
+    def __init__(
+        self, text: TextIO, max_value_chars: int, decode: Callable[[str, int], tuple[Any, int]] = _decode
+    ) -> None:
+        self._text, self._max_value_chars, self._decode = text, max_value_chars, decode
         self._buffer, self._at = "", 0
+        self._line, self._counted = 1, 0
+
+    @property
+    def line(self) -> int:
+        """The line that has been reached."""
+        self._line += self._buffer.count("\n", self._counted, self._at)
+        self._counted = self._at
+        return self._line
+
+    def with_lines(self) -> Iterator[tuple[Any, int]]:
+        """Each value with its first line. Commas and the brackets of arrays only separate them."""
+        while self._peek(_RECORD_START):
+            line = self.line
+            yield self._value(), line
 
     def __iter__(self) -> Iterator[Any]:
         while first := self._peek():
@@ -132,12 +149,13 @@ class JsonStream:
         # A value that is not yet whole is parsed again from its start, so the buffer grows geometrically.
         more = self._text.read(max(_CHUNK, min(3 * held, self._max_value_chars - held)))
         if more:
+            self._line, self._counted = self.line, 0
             self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)
 
-    def _peek(self) -> str:
-        """Move to the next character that is not white space, and return it. It is empty at the end."""
-        while not (found := _VISIBLE.search(self._buffer, self._at)):
+    def _peek(self, wanted: re.Pattern[str] = _VISIBLE) -> str:
+        """Move to the next such character, and return it. It is empty at the end."""
+        while not (found := wanted.search(self._buffer, self._at)):
             self._at = len(self._buffer)
             if not self._read_more():
                 return ""
@@ -147,7 +165,7 @@ class JsonStream:
     def _value(self) -> Any:
         while True:
             try:
-                value, self._at = _decode(self._buffer, self._at)
+                value, self._at = self._decode(self._buffer, self._at)
                 return value
             except json.JSONDecodeError as error:
                 open_string = error.msg.startswith("Unterminated string")

@@ -4,9 +4,9 @@ Each runs in a process of its own, under a cap on memory and on time.
 """
 
 import multiprocessing
-import re
 import resource
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -15,11 +15,12 @@ import pytest
 
 from amgn.retrieval import Collection
 from amgn_kernels.bench.results import Results
+from bench.model.memory import STATUS, status_bytes
 
 MEMORY_CAP = 2**30  # Of address space, beyond the libraries'.
 SECONDS_CAP = 120
 
-pytestmark = pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads its memory from /proc")
+pytestmark = pytest.mark.skipif(not STATUS.exists(), reason="reads its memory from /proc")
 
 _PROSE = "The pump in hall {0} was serviced in May. Its valve, which leaked, was replaced by Ana Ruiz. "
 
@@ -46,20 +47,16 @@ CASES: dict[str, tuple[str, int, Callable[[int], str]]] = {
 }
 
 
-def _bytes(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def _ask(path: Path) -> tuple[float, float]:
     """Seconds of processor time, and the MB by which the peak memory rose."""
-    resource.setrlimit(resource.RLIMIT_AS, (_bytes("VmSize") + MEMORY_CAP,) * 2)
+    resource.setrlimit(resource.RLIMIT_AS, (status_bytes("VmSize") + MEMORY_CAP,) * 2)
     resource.setrlimit(resource.RLIMIT_CPU, (SECONDS_CAP,) * 2)
-    before, started = _bytes("VmRSS"), time.process_time()
+    before, started = status_bytes("VmRSS"), time.process_time()
     collection = Collection.read(path)
     collection.example("Which pump is in hall 7?")
     seconds = time.process_time() - started
-    assert collection.passages[-1].text.endswith("The end.")
-    return seconds, (_bytes("VmHWM") - before) / 1e6
+    assert deque(collection, maxlen=1)[0].text.endswith("The end.")
+    return seconds, (status_bytes("VmHWM") - before) / 1e6
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,6 +1,6 @@
 """Scores with bootstrap intervals, for one model or for several that share a selector.
 
-python -m bench.quality DEV --skip 500 [MODEL...] [--pooled]
+python -m bench.quality DEV --skip 500 [MODEL...] [--pooled | --corpus INDEX [--one-round]]
 """
 
 import argparse
@@ -10,64 +10,30 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 from safetensors.numpy import load_file
 
 from amgn import Collection, Pipeline
-from amgn.data.bootstrap import differences, intervals
 from amgn.data.example import Example
 from amgn.data.files import read
-from amgn.data.metrics import score_question
 from amgn.data.records import parse_labelled
 from amgn.errors import UserError, exit_on_user_error
 from amgn.explain.explanation import Explanation
 from amgn.pipeline import windows
-from amgn.prediction import Prediction
 from amgn.readers.amgn import chain
 from amgn.saving import checkpoint
 from amgn.saving.locate import STARTER
 from amgn.utils.progress import progress
 from bench.quality import pooled
 from bench.quality.chains import chain_figures
-
-Figures = dict[str, float]
-
-_CONFIDENCE_EDGES = (0.25, 0.5, 0.75)
-
-
-def _scores(example: Example, prediction: Prediction) -> Figures:
-    assert example.labels
-    scores = score_question(example.labels, prediction.answer, prediction.supporting_facts)
-    figures = {"answer EM": scores["em"], "answer F1": scores["f1"]}
-    if example.has_facts:
-        figures |= {"support F1": scores["sp_f1"], "joint F1": scores["joint_f1"]}
-        figures["gold paragraphs selected"] = example.is_covered_by(prediction.paragraph_indices)
-    return figures | {
-        "more than two selected": len(prediction.paragraph_indices) > 2,
-        "confidence": prediction.confidence,
-    }
+from bench.quality.figures import Figures, print_figures, question_figures
+from bench.quality.fullwiki import score_fullwiki
 
 
 def _figures(example: Example, shown: Explanation) -> Figures:
-    figures = _scores(example, shown.prediction)
+    figures = question_figures(example, shown.prediction)
     if example.has_facts and isinstance(shown, chain.GraphExplanation) and shown.attention:
         figures |= chain_figures(example, shown)
     return figures
-
-
-def _print(name: str, rows: Sequence[Figures], baseline: Sequence[Figures] | None = None) -> None:
-    print(f"\n{name}: {len(rows)} questions, in percent")
-    gaps = differences(baseline, rows) if baseline else {}
-    for key, interval in intervals(rows).items():
-        line = "  {:<33}{:5.1f} [{:.1f}, {:.1f}]".format(key, *(100 * value for value in interval))
-        if key in gaps:
-            line += "   less the first: {:+.1f} [{:+.1f}, {:+.1f}]".format(*(100 * gap for gap in gaps[key]))
-        print(line)
-    bins = np.digitize([row["confidence"] for row in rows], _CONFIDENCE_EDGES)
-    for index in sorted(set(bins)):
-        scores = [row["answer F1"] for row, at in zip(rows, bins, strict=True) if at == index]
-        edge = (0, *_CONFIDENCE_EDGES)[index]
-        print(f"  confidence from {edge:.2f}: {len(scores)} questions, answer F1 {100 * np.mean(scores):.1f}")
 
 
 def _selector(model: Path) -> tuple[object, dict[str, bytes]]:
@@ -99,7 +65,7 @@ def compare(models: Sequence[Path], examples: Sequence[Example], precision: str)
             bar.update(len(window))
     print(f"the selector: {selecting / len(examples):.3f} s per question")
     for model, found, seconds in zip(models, rows, reading, strict=True):
-        _print(str(model), found, None if found is rows[0] else rows[0])
+        print_figures(str(model), found, None if found is rows[0] else rows[0])
         print(f"  the reader: {seconds / len(examples):.3f} s per question")
 
 
@@ -110,13 +76,14 @@ def ask_pooled(
         paragraphs = pooled.pool(everything)
         pooled.write_markdown(paragraphs, Path(folder))
         collection = Collection.read(folder)
-    asked = [collection.example(example.question) for example in examples]
+    pipeline = Pipeline.from_pretrained(model, precision=precision)
+    asked = [collection.example(example.question, hops=pipeline.hops) for example in examples]
     rows = []
     with progress("asking", len(examples)) as bar:
-        predictions = Pipeline.from_pretrained(model, precision=precision).predict(asked, advance=bar.update)
+        predictions = pipeline.predict(asked, advance=bar.update)
         for example, candidates, prediction in zip(examples, asked, predictions, strict=True):
             # The prediction's indices are into the candidates.
-            scores = _scores(replace(candidates, labels=example.labels), prediction)
+            scores = question_figures(replace(candidates, labels=example.labels), prediction)
             gold = {example.paragraphs[i].display_title for i in example.gold()}
             rows.append({key: scores[key] for key in ("answer EM", "answer F1", "confidence")})
             if example.has_facts:
@@ -124,7 +91,7 @@ def ask_pooled(
                     p.title for p in candidates.paragraphs
                 }
                 rows[-1]["gold titles selected"] = gold <= set(prediction.paragraphs)
-    _print(f"{model}, over {len(paragraphs):,} paragraphs", rows)
+    print_figures(f"{model}, over {len(paragraphs):,} paragraphs", rows)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -134,14 +101,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--skip", type=int, default=0, help="leave out the first N questions")
     parser.add_argument("--limit", type=int, help="and score only the next N")
     parser.add_argument("--precision", default="auto")
-    parser.add_argument("--pooled", action="store_true", help="ask over the paragraphs of the whole file")
+    setting = parser.add_mutually_exclusive_group()
+    setting.add_argument("--pooled", action="store_true", help="ask over the paragraphs of the whole file")
+    setting.add_argument(
+        "--corpus", type=Path, help="search this index, and compare with the given paragraphs"
+    )
+    parser.add_argument("--one-round", action="store_true", help="with --corpus, also score BM25's best 50")
     args = parser.parse_intermixed_args(arguments)
     with exit_on_user_error():
         everything = list(read(args.data, parse_labelled))
         examples = everything[args.skip :][: args.limit]
         if not examples:
             raise UserError(f"{args.data} has only {len(everything):,} questions")
-        if args.pooled:
+        if args.corpus:
+            score_fullwiki(args.models, examples, args.corpus, args.precision, one_round=args.one_round)
+        elif args.pooled:
             for model in args.models:
                 ask_pooled(model, examples, everything, args.precision)
         else:

@@ -6,7 +6,7 @@ import warnings
 import pytest
 from transformers import AutoConfig
 
-from amgn import Pipeline
+from amgn import Collection, Pipeline
 from amgn.data.files import read
 from amgn.data.records import parse_labelled
 from amgn.saving import checkpoint
@@ -84,6 +84,19 @@ def test_it_answers_from_documents_that_are_easy_to_misread(real_data, starter, 
         prediction = starter.ask(question, [real_data / "faults/documents" / path for path in paths.split()])
     assert prediction.answer == answer
     assert any("b.rst" in str(warning.message) for warning in warned) == (paths == "mixed_folder")
+
+
+def test_it_answers_from_a_second_hop_that_shares_no_word_with_the_question(starter):
+    texts = {
+        f"Museum {n}": f"Museum {n} is a museum of tools. Its founder gave it {n} rooms." for n in range(80)
+    }
+    texts |= {
+        "Larkfield Museum": "The Larkfield Museum is a museum of clocks. Its founder was Ada Norwick.",
+        "Ada Norwick": "Ada Norwick is a Swedish collector, and a native of Malmö.",
+    }
+    collection = Collection.from_texts(texts, titles=texts)
+    prediction = starter.ask("Where was the founder of the Larkfield Museum born?", collection)
+    assert (prediction.answer, prediction.source.id) == ("Malmö", "Ada Norwick")
 
 
 @pytest.mark.parametrize("name", ["long_answers", "answer_past_window", "many_sentences", "upper_case"])

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -11,6 +13,7 @@ from amgn.readers.cogqa.config import CogQAConfig
 from amgn.readers.cogqa.data import graph_row
 from amgn.readers.cogqa.inference import CogQAAnswerer
 from amgn.readers.cogqa.systems import FORMS, Extraction, GraphBatch, SystemTwo
+from amgn.retrieval import Collection
 from amgn.text.titles import find_title
 from tests import samples
 
@@ -129,12 +132,12 @@ def pointing_at(hops, answers, prompts):
     return read
 
 
-def answer(hops, answers, selected, **settings):
+def answer(hops, answers, selected, asked=None, **settings):
     system, prompts = SystemTwo(3), []
     with torch.no_grad():
         system.form[-1].bias[FORMS.index("span")] = 9
     answerer = CogQAAnswerer(pointing_at(hops, answers, prompts), system, encoder(), CogQAConfig(**settings))
-    return answerer([example()], [Selection(selected)], 8)[0].prediction, prompts
+    return answerer([asked or example()], [Selection(selected)], 8)[0].prediction, prompts
 
 
 def test_the_graph_grows_along_hops_to_a_paragraph_that_was_not_selected():
@@ -151,6 +154,20 @@ def test_the_graph_grows_along_hops_to_a_paragraph_that_was_not_selected():
         ("answer", "Le Havre"),
     ]
     assert prediction.supporting_facts == (("Louvre", 1), ("Paris (city)", 1), ("Seine", 0))
+
+
+def test_the_graph_grows_over_a_corpus_to_paragraphs_that_were_not_retrieved():
+    titles, texts = zip(*CONTEXT, ["Seine Valley", ["It is green."]], strict=True)
+    asked = Collection.from_texts(texts, titles=titles).example(example().question)
+    asked = replace(
+        asked, paragraphs=tuple(p for p in asked.paragraphs if p.title in ("Louvre", "Seine Valley"))
+    )
+    hops, answers = {"Paris": 3, "Seine": 3}, {"Le Havre": 4, "museum": 1}
+    prediction, _ = answer(hops, answers, [0], asked)
+    assert (prediction.answer, prediction.source.id) == ("Le Havre", "2")
+    assert prediction.supporting_facts == (("Louvre", 1), ("Paris (city)", 1), ("Seine", 0))
+    assert answer(hops, answers, [0], asked, extra_paragraphs=1)[0].paragraphs == ("Louvre", "Paris (city)")
+    assert answer(hops, answers, [0], replace(asked, look_up=None))[0].paragraphs == ("Louvre",)
 
 
 def test_a_hop_must_beat_no_span_and_fit_the_limit():

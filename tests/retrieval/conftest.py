@@ -8,7 +8,7 @@ def load(tmp_path):
     def load(content, name="notes.md"):
         """Each passage's title, line and sentences."""
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        paragraphs = (passage.paragraph() for passage in Collection.read(tmp_path / name).passages)
+        paragraphs = (passage.paragraph() for passage in Collection.read(tmp_path / name))
         return [(p.display_title, p.line, *p.sentences) for p in paragraphs]
 
     return load

@@ -20,7 +20,7 @@ def test_folders_give_their_documents_once_and_name_the_rest(folder):
     os.mkfifo(root / "pipe.txt")
     with pytest.warns(UserWarning) as warned:
         collection = Collection.read([root, root / "b.MD"])
-    assert [p.text for p in collection.passages] == ["In b.MD.", "In sub/a.txt."]
+    assert [p.text for p in collection] == ["In b.MD.", "In sub/a.txt."]
     assert {os.path.relpath(name, root): cause for name, cause in collection.left_out.items()} == {
         ".secret.md": "hidden",
         "photo.png": ".png is not read in folders",
@@ -56,19 +56,26 @@ def test_the_names_that_tell_files_apart_are_in_titles(folder):
     assert titles(root / "logs/2024-03-01.md", "When?") == ["Visit"]
 
 
-def test_search_keeps_fifty_and_follows_a_title_that_shares_no_word_with_the_question(folder):
+def test_a_second_hop_follows_a_title_that_shares_no_word_with_the_question(folder):
     filler = "".join(f"# Note {n}\n\nA museum has {n} rooms.\n\n" for n in range(200))
     root = folder({"a.md": f"{filler}# Louvre\n\nA museum in Paris.\n\n# Paris (city)\n\nOn the Seine.\n\n?"})
-    collection = Collection.read(root)
-    found = [collection.passages[i].title for i in collection.search("Which river is by the Louvre museum?")]
-    assert (len(found), found[0], found[-1]) == (51, "Louvre", "Paris (city)")
-    assert len(collection.search("Is it the?")) == len(collection.search("zzz")) == 50
+    collection, question = Collection.read(root), "Which river is by the Louvre museum?"
+    first = [paragraph.title for paragraph in collection.search(question, 50)]
+    assert (len(first), first[0]) == (50, "Louvre") and "Paris (city)" not in first
+    assert "Paris (city)" in titles(root, question)
+    assert len(collection.search("Is it the?", 50)) == len(collection.search("zzz", 50)) == 50
+
+
+def test_a_heading_is_followed_from_a_mention_in_lower_case(folder):
+    filler = "".join(f"# Note {n}\n\nA pump has {n} parts.\n\n" for n in range(60))
+    root = folder({"a.md": f"{filler}# Falcon\n\nThis pump has a gold seal.\n\n# Gold seal\n\nFive years."})
+    assert "Gold seal" in titles(root, "How long does the part in the Falcon pump last?")
 
 
 def test_search_reads_folders_and_every_heading(folder):
     text = "# Site\n" + "".join(f"## Hall {n}\n### Hours\nIt shuts at ten.\n" for n in range(60))
     collection = Collection.read(folder({"bath/a.md": text, "york/a.md": text}))
-    best = collection.passages[collection.search("When does hall 7 in YORK shut?")[0]]
+    best = collection.search("When does hall 7 in YORK shut?", 1)[0]
     assert best.title == "york: Site: Hall 7: Hours"
 
 
@@ -76,6 +83,14 @@ def test_a_copy_is_a_candidate_only_if_its_file_is_named(folder):
     root = folder({f"{town}/hours.txt": "It shuts at 5." for town in ("bath", "hull", "york")})
     assert titles(root, "When does it shut?") == ["hours (bath)"]
     assert titles(root, "When does York shut?") == ["hours (york)"]
+
+
+def test_copies_do_not_crowd_out_the_rest_and_one_that_a_passage_names_is_kept(folder):
+    root = folder(
+        {f"site{n}/hours.txt": "The shop shuts at 5." for n in range(120)}
+        | {"staff.txt": "Ana has a shop at site97."}
+    )
+    assert sorted(titles(root, "When does Ana's shop shut?")) == ["hours (site0)", "hours (site97)", "staff"]
 
 
 GUIDE = "# Guide\n" + "".join(

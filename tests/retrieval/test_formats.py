@@ -3,8 +3,7 @@
 import pytest
 
 from amgn.errors import UserError
-from amgn.retrieval import passages
-from amgn.retrieval.documents import files
+from amgn.retrieval.documents import limits
 from amgn.retrieval.documents.blocks import MAX_DEPTH
 
 MARKDOWN = """\
@@ -216,7 +215,7 @@ def test_json_gives_a_passage_for_each_record(load, form):
     ("name", "content", "cause"),
     [
         ("a.txt", b"abcd\0\1\2", "a.txt: not a text file"),
-        ("a.pdf", b"%PDF-1.4", "Convert it"),
+        ("a.xlsx", b"PK", "Convert it"),
         ("a.md", b"<!-- -->\n\n\xe2\x80\x8b", "hold no text"),
         ("a.txt", b"x" * 100_001, "over the limit"),
         ("a.txt", b"a\n\nb\n\nc", "limit of 2 paragraphs"),
@@ -234,7 +233,7 @@ def test_json_gives_a_passage_for_each_record(load, form):
     ids=lambda value: str(value)[:20],
 )
 def test_a_bad_document_is_named(load, monkeypatch, name, content, cause):
-    monkeypatch.setattr(files, "MAX_BYTES", 100_000)
-    monkeypatch.setattr(passages, "MAX_PASSAGES", 2)
+    monkeypatch.setattr(limits, "MAX_FILE_BYTES", 100_000)
+    monkeypatch.setattr(limits, "MAX_PASSAGES", 2)
     with pytest.raises(UserError, match=cause):
         load(content, name)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from amgn import Collection
 from amgn.errors import UserError
-from amgn.retrieval.documents.files import FORMATS
+from amgn.retrieval.documents.formats import FORMATS
 from amgn.retrieval.passages import PASSAGE_CHARS
 from tests import samples
 
@@ -140,18 +140,19 @@ def test_every_visible_word_is_in_some_passage_and_no_other_is(root, suffix, dat
     numbers, last = count(), '"@"' if suffix == ".jsonl" else "@"
     text = re.sub("@", lambda _: f"w{next(numbers)}x", f"{data.draw(DOCUMENTS[suffix])}\n\n{last}\n")
     (root / f"a{suffix}").write_text(text)
-    passages = Collection.read(root / f"a{suffix}").passages
+    passages = list(Collection.read(root / f"a{suffix}"))
     found = set(re.findall(r"\w+", " ".join(f"{p.title} {p.text}" for p in passages)))
     words = {word for word in found - {"a", "title", "text"} if not word.isdigit()}
     assert words == set(re.findall(r"w\d+x", text))
-    assert all(len(p.text) <= PASSAGE_CHARS and 1 <= p.line <= text.count("\n") for p in passages)
+    assert all(len(p.text) <= PASSAGE_CHARS or p.stands_alone for p in passages)
+    assert all(1 <= p.line <= text.count("\n") for p in passages)
 
 
 @given(parts=st.lists(st.tuples(samples.messy_text, st.integers(1, 150)), max_size=4))
 def test_long_paragraphs_are_split_and_nothing_is_lost(root, parts):
     text = " ".join(f"{n}. {piece}" for piece, times in [("Start", 1), *parts] for n in range(times))
     (root / "a.jsonl").write_text(json.dumps(text))
-    pieces = [passage.text for passage in Collection.read(root / "a.jsonl").passages]
+    pieces = [passage.text for passage in Collection.read(root / "a.jsonl")]
     assert all(0 < len(piece) <= PASSAGE_CHARS for piece in pieces)
     assert set(" ".join(pieces).split()) == set(text.split())
 

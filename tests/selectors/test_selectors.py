@@ -53,6 +53,17 @@ def test_prediction_scores_pairs_as_training_does_whatever_the_batch(selector, e
         assert sum(found.values()) == pytest.approx(1)
 
 
+@given(seed=st.integers(0, 99))
+def test_a_searchs_priors_are_added_to_the_logits(selector, encode, seed):
+    example = samples.examples()[0]
+    priors = torch.randn(2 * [len(example.paragraphs)], generator=torch.Generator().manual_seed(seed))
+    plain, found = selector.score_pairs(encode, [example, replace(example, priors=priors.tolist())])
+    odds = {pair: probability * priors[pair].exp().item() for pair, probability in plain.items()}
+    assert found == pytest.approx(
+        {pair: value / sum(odds.values()) for pair, value in odds.items()}, abs=1e-5
+    )
+
+
 def test_padding_changes_no_loss(selector, encode):
     examples, counts = samples.examples()[:4], [4, 1, 2, 3]
 

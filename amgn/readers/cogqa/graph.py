@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from amgn.data.example import Example
-from amgn.features.named import named_pair
+from amgn.features.named import named_pair, paragraph_named
 from amgn.features.spans import TextSpans
 from amgn.prediction import Quote
-from amgn.text.titles import find_title
+from amgn.text.titles import find_title, likeness
 
 
 class Hop(NamedTuple):
@@ -21,6 +22,7 @@ class CognitiveGraph:
     """It starts from the selected paragraphs that the question names.
 
     When the frontier runs out, the next selected paragraph joins it. Hops may reach `beyond` others.
+    Where the example has a corpus behind it, those may be anywhere in it, and `example` grows by them.
     """
 
     def __init__(self, example: Example, selected: Sequence[int], beyond: int) -> None:
@@ -42,6 +44,23 @@ class CognitiveGraph:
         self.nodes += frontier
         self._waiting = []
         return frontier
+
+    def target(self, name: str, source: int) -> int | None:
+        """The paragraph that a hop's span names: one in hand, unless the corpus has a closer title."""
+        others = [p for p in [*self.selected, *self.example.readable()] if p != source]
+        known = paragraph_named(name, self.example, others)
+        if not self.example.look_up or not self._beyond:
+            return known
+        if known is not None and likeness(name, self.example.paragraphs[known].display_title) == 1:
+            return known
+        held = self.example.paragraphs
+        found = [paragraph for paragraph in self.example.look_up(name) if paragraph not in held]
+        wider = replace(self.example, paragraphs=(*held, *found))
+        best = paragraph_named(name, wider, [*others, *range(len(held), len(wider.paragraphs))])
+        if best is None or best < len(held):
+            return best
+        self.example = replace(self.example, paragraphs=(*held, wider.paragraphs[best]), priors=())
+        return len(held)
 
     def add(self, hops: Iterable[Hop]) -> None:
         """Record these hops, and put their new targets on the frontier while there is room."""

@@ -8,7 +8,6 @@ import torch
 from amgn.data.example import Example
 from amgn.data.selection import Selection
 from amgn.explain.explanation import Explanation
-from amgn.features.named import paragraph_named
 from amgn.features.tokens import PairEncoder
 from amgn.readers.base import finite
 from amgn.readers.cogqa.conclusion import Node, conclude
@@ -24,13 +23,12 @@ def hops_from(
 ) -> Iterator[Hop]:
     """The likeliest spans that beat "no span" and name another paragraph. `found` is this paragraph's."""
     start, end = (logits[: len(passage.visible)] for logits in (found.hop_start, found.hop_end))
-    others = [p for p in [*graph.selected, *graph.example.readable()] if p != passage.index]
     for first in start.argsort(descending=True, stable=True)[: config.hop_spans].tolist():
         if start[first] > start[NULL] and passage.visible[first]:
             only = torch.where(torch.arange(len(start)) == first, 0, -torch.inf)
             span = passage.best_span(only, end, config.max_answer_tokens)
             quote = passage.quote(*span)
-            if (target := paragraph_named(quote.text, graph.example, others)) is not None:
+            if (target := graph.target(quote.text, passage.index)) is not None:
                 yield Hop(quote, target, span_probability(start, end, *span))
 
 

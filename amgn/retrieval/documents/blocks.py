@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from amgn.errors import UserError
 from amgn.text.spaces import is_blank
@@ -14,11 +15,22 @@ _MOST_HEADINGS = 12
 _MOST_PARTS = 1_000
 
 
+class Record(NamedTuple):
+    """What a corpus says of one of its texts."""
+
+    title: str  # As it is spelt there.
+    id: str | None
+    is_split: bool  # Whether the parts are its own sentences, whose numbers supporting facts must keep.
+
+
 @dataclass(frozen=True)
 class Block:
     parts: tuple[str, ...]  # A paragraph, or a list's items, or a table's rows. No sentence spans two.
-    lines: tuple[int, ...]  # Where each part starts.
+    lines: tuple[int | None, ...]  # Where each part starts, in a format that has lines.
     headings: tuple[str, ...] = ()  # Outermost first.
+    page: int | None = None
+    member: str = ""  # The file that holds it, within an archive.
+    record: Record | None = None
 
 
 def too_deep(line: int) -> UserError:

@@ -3,15 +3,18 @@
 import csv
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from io import StringIO
 from itertools import chain, islice
-from typing import Any
+from typing import Any, TextIO
 
 from amgn.errors import UserError
 from amgn.retrieval.documents.blocks import MAX_DEPTH, Block, Outline, too_deep
+from amgn.retrieval.documents.corpus import corpus_block, corpus_entry, whole_characters
 from amgn.retrieval.documents.tables import Cell, Table
+from amgn.utils.json_text import JsonStream
 
 _TITLE = "title"
 # Fields that hold running text, which needs no name before it.
@@ -19,8 +22,6 @@ _PROSE = frozenset({"text", "content", "contents", "body", "passage", "paragraph
 
 _SAMPLE_LINES, _SAMPLE_CHARS = 50, 100_000
 _EXCEL_SEPARATOR = re.compile(r"\A\"?sep=.\"?$", re.MULTILINE)
-_BETWEEN_RECORDS = re.compile(r"[\s,\[\]\ufeff]*")
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 csv.field_size_limit(2**31 - 1)  # It has no setting for one reader. A file's size is limited instead.
 
@@ -90,7 +91,7 @@ class _Object(list[tuple[str, Any]]):
 def _say(value: Any, line: int, depth: int = 1) -> str:
     """A JSON value as text. Numbers are already text, as the file spells them."""
     if isinstance(value, str):
-        return _HALF_CHARACTER.sub("\ufffd", value)
+        return unicodedata.normalize("NFC", whole_characters(value))
     if not isinstance(value, list):
         return "" if value is None else json.dumps(value)
     if depth > MAX_DEPTH:
@@ -116,24 +117,37 @@ def _add_record(outline: Outline, record: Any, line: int) -> None:
     )
 
 
-def json_blocks(text: str) -> Iterator[Block]:
-    """From JSON Lines, or from an array of records."""
-    decoder = json.JSONDecoder(
-        object_pairs_hook=_Object,
-        parse_int=str,
-        parse_float=str,
-        parse_constant=lambda name: None if name == "NaN" else name,  # pandas' missing value.
-        strict=False,
-    )
-    outline, line, start, end = Outline(), 1, 0, 0
-    while (between := _BETWEEN_RECORDS.match(text, end)) and between.end() < len(text):
-        line, start = line + text.count("\n", start, between.end()), between.end()
-        try:
-            record, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise UserError(f"the record at line {line} is not valid JSON: {error}") from None
-        except RecursionError:
-            raise too_deep(line) from None
-        _add_record(outline, record, line)
-        yield from outline.take()
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_Object,
+    parse_int=str,
+    parse_float=str,
+    parse_constant=lambda name: None if name == "NaN" else name,  # pandas' missing value.
+    strict=False,
+)
+
+
+def _records(text: TextIO, max_chars: int) -> Iterator[tuple[Any, int]]:
+    stream = JsonStream(text, max_chars, _DECODER.raw_decode)
+    try:
+        yield from stream.with_lines()
+    except UserError as error:
+        raise UserError(
+            f"the record at line {stream.line} is not valid JSON: "
+            + str(error).removeprefix("not valid JSON: ")
+        ) from None
+    except RecursionError:
+        raise too_deep(stream.line) from None
+
+
+def json_blocks(text: TextIO, max_record_chars: int) -> Iterator[Block]:
+    """From JSON Lines, or from an array of records. Only one record is held at a time."""
+    outline = Outline()
+    for record, line in _records(text, max_record_chars):
+        if isinstance(record, _Object) and (entry := corpus_entry(record)):
+            yield from outline.finish()
+            others = _say(_Object(entry.others), line)
+            yield corpus_block(entry.record, [*entry.parts, others] if others else entry.parts, line)
+        else:
+            _add_record(outline, record, line)
+            yield from outline.take()
     yield from outline.finish()
