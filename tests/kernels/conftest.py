@@ -1,7 +1,9 @@
 import ctypes
+import os
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -59,6 +61,26 @@ def cuda_on_host(host_library, monkeypatch):
     backends._choose.cache_clear()
     yield Target("cuda", torch.device("cpu"))
     backends._choose.cache_clear()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quicker_interpreter():
+    """The interpreter patches all of Triton's language anew for each call of a device function."""
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        yield
+        return
+    from triton.runtime.interpreter import InterpretedFunction
+
+    # Ours use the same `tl` as the kernel that calls them, whose launch has patched it.
+    call = InterpretedFunction.__call__
+
+    def patched_already(function, *args, **kwargs):
+        if function.fn.__module__.startswith("amgn_kernels"):
+            return function.rewrite()(*args, **kwargs)
+        return call(function, *args, **kwargs)
+
+    with mock.patch.object(InterpretedFunction, "__call__", patched_already):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -39,7 +39,9 @@ def test_every_tile_compiles_ahead_of_time_and_fits(arch):
     for row in whole_hops:
         assert row["products"] == ["HGMMA" if arch == 90 else "HMMA"]
         # Rows of 110 cells allow 2 bytes, and rows of 300 features 8. The scratch and the copy allow 16.
-        assert set(row["loads"]) == ({"2", "8", "16"} if row["dim"] == 300 else {"2", "16"})
+        assert set(row["loads"]) == {"2", "8", "16"}
+        # A tile of score weights has only 8 bytes for each thread. It is loaded twice in each update.
+        assert row["dim"] == 300 or row["loads"]["8"] <= 2 * 3
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is used only without a GPU")

@@ -81,9 +81,14 @@ def folder(tmp_path_factory):
     samples.save_tagger(folder / "tagger")
     (folder / "caches").mkdir()
     jobs.train(jobs.ADAM, ALONE, save=folder / "halfway-alone")
-    done = finish(start("tests.train.zero_jobs", folder, AMGN_CACHE=str(folder / "caches/shared")))
+    places = {"AMGN_CACHE": str(folder / "caches/shared"), "TORCH_EXTENSIONS_DIR": str(folder / "extensions")}
+    done = finish(start("tests.train.zero_jobs", folder, **places))
     assert done.returncode == 0, done.stderr[-6000:]
     return folder
+
+
+def test_deepspeed_compiles_nothing(folder):
+    assert not (folder / "extensions").exists()
 
 
 @pytest.mark.parametrize("name", jobs.CONFIGURATIONS)

@@ -1,8 +1,6 @@
 """The DeepSpeed ZeRO engine. No other module imports DeepSpeed."""
 
 import logging
-import os
-from pathlib import Path
 from typing import Any
 
 import deepspeed
@@ -23,6 +21,8 @@ _OWNED = ("optimizer", "scheduler")
 _BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
 utils.logger.setLevel(logging.WARNING)
+# This op serves only inference. On a CPU it would take a minute to compile, and leave shared memory behind.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 def _without_auto(settings: dict[str, Any]) -> dict[str, Any]:
@@ -113,11 +113,6 @@ class ZeroEngine:
         config = deepspeed_config(recipe, parts)
         ranks.wait()  # DeepSpeed's own process groups give up on a slow rank long before ours does.
         self._engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
-        # On a CPU, DeepSpeed leaves 67 MB of shared memory a rank behind. Once all have mapped it, its
-        # name can go.
-        ranks.wait()
-        job = f"{os.environ.get('MASTER_ADDR', '')}_{os.environ.get('MASTER_PORT', '')}"
-        Path(f"/dev/shm/deepspeed_allreduce_buffer_{os.getuid()}_{job}_{ranks.rank}").unlink(missing_ok=True)
         for parameter, value in zip(rounded, exact, strict=True):
             self.write(parameter, None, value)
 
