@@ -6,6 +6,7 @@ commits, so a writer that dies at any moment leaves the previous index whole.
 
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from amgn.data.fields import is_unicode
 from amgn.errors import UserError
 from amgn.retrieval.documents.files import INDEX_MARKER, display_name, is_index
 from amgn.retrieval.index import Index, Writer
@@ -24,7 +26,7 @@ FORMAT_VERSION = 1
 
 _LOCK = ".amgn-index.lock"
 _LOCK_SECONDS = 2  # Time for a killed command to let go.
-_COMMIT = "meta.json"  # tantivy's list of the files that are committed.
+_COMMIT, _MANAGED = "meta.json", ".managed.json"  # tantivy's lists of its committed files, and of all.
 
 
 def _check_version(folder: Path) -> None:
@@ -38,6 +40,8 @@ def _check_version(folder: Path) -> None:
 
 def _open(folder: Path) -> Index:
     name = f"the index {display_name(folder)}"
+    if not is_unicode(str(folder)):
+        raise UserError(f"{name} needs a folder whose name is valid Unicode")
     if os.access(folder, os.W_OK):
         return Index.in_folder(folder, name)
     # Even to read, tantivy makes a lock file beside its own, and it then holds them open.
@@ -99,3 +103,5 @@ def write_index(folder: Path) -> Iterator[tuple[Writer, Manifest]]:
                 if not existed:
                     folder.rmdir()
             raise
+        for name in (_COMMIT, _MANAGED):  # tantivy lets only their owner read these two.
+            shutil.copymode(folder / INDEX_MARKER, folder / name)

@@ -144,8 +144,8 @@ class Index:
         except BaseException as error:
             writer.rollback()
             writer.garbage_collect_files()
-            if type(error) is ValueError:  # tantivy's one class of error, as on a full disk.
-                raise UserError(f"cannot write {self._name}: {error}") from None
+            if type(error) is ValueError:  # tantivy's one class of error.
+                raise UserError(f"cannot write {self._name}. Is the disk full? {error}") from None
             raise
         finally:
             writer.wait_merging_threads()
@@ -225,4 +225,6 @@ def _reading(name: str) -> Iterator[None]:
         # Damage that tantivy does not expect makes it panic, and that class cannot be imported.
         if not isinstance(error, ValueError | LookupError) and type(error).__name__ != "PanicException":
             raise
+        if "PermissionDenied" in str(error):
+            raise UserError(f"{name} cannot be read: permission denied") from None
         raise UserError(f"{name} is damaged ({error!s:.200}). Delete it, and index again.") from None

@@ -29,9 +29,7 @@ class Passage:
     id: str | None = None
     cited_as: tuple[str, int] | None = None  # Only a corpus's records have this. See `Paragraph`.
     is_split: bool = False  # Whether each part is one sentence.
-    stands_alone: bool = (
-        False  # Whether its record has an id or its own sentences, as an encyclopedia's does.
-    )
+    stands_alone: bool = False  # See `Record`.
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -78,11 +76,13 @@ def _pieces(block: Block) -> Iterator[tuple[list[str], int | None, bool]]:
     if length <= most:
         yield list(block.parts), block.lines[0], False
         return
+    # A record's sentences are counted across its pieces, so each part must be one.
+    whole = 0 if block.record and not block.record.is_split else most
     even = length / -(-length // most)
     piece: list[str] = []
     filled, first = 0, block.lines[0]
     for part, line in zip(block.parts, block.lines, strict=True):
-        for text in [part] if len(part) <= most else _sentences(part, most):
+        for text in [part] if len(part) <= whole else _sentences(part, most):
             if filled > even or filled + len(text) > most:
                 yield piece, first, True
                 piece, filled, first = [], 0, line
@@ -96,7 +96,7 @@ def _passages(block: Block, places: tuple[str, ...], unheaded: str) -> Iterator[
     for parts, line, was_cut in _pieces(block):
         where = _BETWEEN_PARTS.join(parts), None, block.member, line, block.page
         if record:
-            alone, cited_as = bool(record.id or record.is_split), (record.title or record.id or "", count)
+            alone, cited_as = record.stands_alone, (record.title or record.id or "", count)
             # The files of such records are only shards, whose names say nothing.
             yield Passage(
                 () if alone else places,

@@ -1,8 +1,7 @@
 """Scores with a saved index in place of each question's own paragraphs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from amgn import Collection, Pipeline
@@ -15,23 +14,23 @@ from bench.quality.figures import Figures, print_figures, question_figures
 _ONE_ROUND = 50
 
 
-def _rows(
-    pipeline: Pipeline, examples: Sequence[Example], find: Callable[[Example], Example]
-) -> list[Figures]:
+def _rows(pipeline: Pipeline, examples: Sequence[Example]) -> list[Figures]:
     rows = []
     with progress("scoring", len(examples)) as bar:
-        for window in windows(map(find, examples), 8):
+        for window in windows(examples, 8):
             for asked, shown in zip(window, pipeline.explain(window, chains=False), strict=True):
                 # CogQA adds to the paragraphs that it was given.
                 figures = question_figures(replace(shown.example, labels=asked.labels), shown.prediction)
-                rows.append(figures | {"gold among the candidates": asked.is_covered_by(asked.readable())})
+                figures["gold among the candidates"] = asked.is_covered_by(asked.readable())
+                figures["read beyond the candidates"] = max(shown.prediction.paragraph_indices) >= len(
+                    asked.paragraphs
+                )
+                rows.append(figures)
             bar.update(len(window))
     return rows
 
 
-def score_fullwiki(
-    models: Sequence[Path], examples: Sequence[Example], index: Path, precision: str, *, one_round: bool
-) -> None:
+def score_fullwiki(models: Sequence[Path], examples: Sequence[Example], index: Path, precision: str) -> None:
     """On the questions whose gold paragraphs are all in the corpus, beside the distractor setting."""
     collection = Collection.open(index)
     titles = {passage.cited_as[0] for passage in collection if passage.cited_as}
@@ -39,18 +38,14 @@ def score_fullwiki(
     if not examples:
         raise UserError(f"{index} has the gold paragraphs of none of the questions")
 
-    def bm25(example: Example) -> Example:
-        return replace(
-            example, paragraphs=tuple(collection.bm25(example.question, _ONE_ROUND)), retrieved=True
-        )
-
+    best = (replace(e, paragraphs=tuple(collection.bm25(e.question, _ONE_ROUND))) for e in examples)
+    recall = sum(example.is_covered_by(example.readable()) for example in best) / len(examples)
+    print(f"one round of BM25 has the gold paragraphs among its best {_ONE_ROUND} for {recall:.1%}")
     for model in models:
         pipeline = Pipeline.from_pretrained(model, precision=precision)
-        distractor = _rows(pipeline, examples, lambda example: example)
+        distractor = _rows(pipeline, examples)
         print_figures(f"{model}, distractor setting", distractor)
-        searches: dict[str, Callable[[Example], Example]] = {
-            f"{pipeline.hops} hops": partial(pipeline.retrieve, retriever=collection)
-        }
-        for name, find in (searches | {"one round of BM25": bm25} if one_round else searches).items():
-            rows = _rows(pipeline, examples, find)
-            print_figures(f"{model}, {name} over {len(collection):,} passages", rows, distractor)
+        asked = [pipeline.retrieve(example, collection) for example in examples]
+        name = f"{model}, {pipeline.hops} hops over {len(collection):,} passages"
+        print_figures(name, _rows(pipeline, asked), distractor)
+        print(f"  {sum(len(example.paragraphs) for example in asked) / len(asked):.1f} candidates on average")

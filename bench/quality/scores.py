@@ -1,6 +1,6 @@
 """Scores with bootstrap intervals, for one model or for several that share a selector.
 
-python -m bench.quality DEV --skip 500 [MODEL...] [--pooled | --corpus INDEX [--one-round]]
+python -m bench.quality DEV --skip 500 [MODEL...] [--pooled | --corpus INDEX]
 """
 
 import argparse
@@ -106,7 +106,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     setting.add_argument(
         "--corpus", type=Path, help="search this index, and compare with the given paragraphs"
     )
-    parser.add_argument("--one-round", action="store_true", help="with --corpus, also score BM25's best 50")
     args = parser.parse_intermixed_args(arguments)
     with exit_on_user_error():
         everything = list(read(args.data, parse_labelled))
@@ -114,7 +113,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if not examples:
             raise UserError(f"{args.data} has only {len(everything):,} questions")
         if args.corpus:
-            score_fullwiki(args.models, examples, args.corpus, args.precision, one_round=args.one_round)
+            score_fullwiki(args.models, examples, args.corpus, args.precision)
         elif args.pooled:
             for model in args.models:
                 ask_pooled(model, examples, everything, args.precision)

@@ -49,10 +49,10 @@ def test_the_quality_report_scores_a_corpus_beside_the_distractor_setting(model,
     first = samples.records()[0]
     gold = {title: CORPUS[title] for title, _ in first["supporting_facts"]}
     Collection.from_texts(gold, titles=gold).save(tmp_path)
-    scores.main([samples.TRAIN, str(model), "--limit", "2", "--corpus", str(tmp_path), "--one-round"])
+    scores.main([samples.TRAIN, str(model), "--limit", "2", "--corpus", str(tmp_path)])
     printed = capsys.readouterr().out
-    assert "one round of BM25 over 2 passages: 1 questions" in printed
-    assert len(re.findall(r"gold among the candidates +100\.0", printed)) == 3
+    assert "2 hops over 2 passages: 1 questions" in printed and "best 50 for 100.0%" in printed
+    assert len(re.findall(r"gold among the candidates +100\.0", printed)) == 2
 
 
 def test_a_stopped_run_resumes_only_over_the_same_passages(amgn_command, model, index, tmp_path, monkeypatch):

@@ -73,6 +73,15 @@ def test_hotpotqas_dump_is_read_packed_or_unpacked(folder):
     )
 
 
+def test_a_record_with_other_fields_is_read_whole_and_keeps_its_id(folder):
+    record = {"id": "n4", "title": "Leak", "text": "It is old. It leaks.", "note": "Long" + " word" * 137}
+    found = cited(folder({"a.jsonl": lines(record)}))
+    assert list(found.values())[:2] == ["It is old.", "It leaks."] and found["Leak", 2].startswith(
+        "id: n4; note: Long"
+    )
+    assert {passage.id for passage in Collection.read(folder({}))} == {"n4"}
+
+
 def test_file_names_are_in_the_titles_only_of_records_with_no_id_and_no_sentences(folder):
     records = {
         "bath": {"text": "A."},
@@ -114,6 +123,7 @@ def test_records_and_lines_do_not_depend_on_how_the_file_is_streamed(tmp_path_fa
         ("a.jsonl.bz2", b"BZh9" + b"x" * 99, "it is damaged"),
         ("a.jsonl.gz", gzip.compress('"Malmö"'.encode("cp1252")), "Save it as UTF-8"),
         ("a.jsonl.gz", gzip.compress(b" " * 2_000_000), "over the limit of 1 MB.*amgn index"),
+        ("a.gz", gzip.compress(b"1"), "such as corpus.jsonl.gz"),
         ("a.tar", b"x" * 999, "it is damaged"),
         ("a.tar.bz2", archive({"wiki_00.bz2": shard("Oslo")})[:-30], "cut off"),
         ("a.tar.bz2", archive({"notes.txt": b"A."}), "it holds notes.txt. Unpack it"),

@@ -193,6 +193,12 @@ def test_format_1_opens_searches_and_updates(saved, read):
     assert read == ["notes.md"] and len(Collection.open(saved)) == 62
 
 
+def test_all_its_files_are_as_open_as_any_new_file(tmp_path):
+    Collection.from_texts(["One."]).save(tmp_path)
+    (tmp_path / "plain").touch()
+    assert len({path.stat().st_mode & 0o444 for path in tmp_path.iterdir() if path.suffix != ".lock"}) == 1
+
+
 def test_an_index_opens_where_it_cannot_be_written(saved, monkeypatch):
     before = sorted(os.listdir(saved))
     monkeypatch.setattr(os, "access", lambda *_: False)

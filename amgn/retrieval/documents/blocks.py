@@ -21,6 +21,7 @@ class Record(NamedTuple):
     title: str  # As it is spelt there.
     id: str | None
     is_split: bool  # Whether the parts are its own sentences, whose numbers supporting facts must keep.
+    stands_alone: bool = True  # Whether it is like an encyclopedia's entry, and not like a table's row.
 
 
 @dataclass(frozen=True)

@@ -49,12 +49,15 @@ def corpus_entry(fields: Sequence[tuple[str, Any]]) -> Entry | None:
             field for field in rest.items() if field[0] not in _DUMP_KEYS and field[0] not in _TEXT_KEYS[1:]
         ]
         return Entry(Record(title, id, is_split=True), text, others)
-    # Any other field may be what a question asks for, so such a record is read as a table's row is.
-    if not isinstance(text, str) or not rest.keys() <= ({"metadata"} if "_id" in dict(fields) else set()):
+    if not isinstance(text, str):
         return None
     if key == "contents":
         title, text = _flashrag(text, title)
-    return Entry(Record(title, id, is_split=False), [text], [])
+    if rest.keys() <= ({"metadata"} if "_id" in dict(fields) else set()):
+        return Entry(Record(title, id, is_split=False, stands_alone=bool(id)), [text], [])
+    # It is a row, and a question may ask for any of its fields.
+    others = [field for field in fields if field[0] not in ("title", key)]
+    return Entry(Record(title, id, is_split=False, stands_alone=False), [text], others)
 
 
 def _plain(text: str) -> str:
@@ -64,7 +67,7 @@ def _plain(text: str) -> str:
 def corpus_block(record: Record, parts: Sequence[str], line: int | None) -> Block:
     """A blank sentence keeps its place. A record with no text has its title as its text."""
     heading, plain = _plain(html.unescape(record.title)), tuple(map(_plain, parts))
-    plain = plain if any(plain) else (heading,)
+    plain = (plain if record.is_split else tuple(filter(None, plain))) if any(plain) else (heading,)
     id = record.id and whole_characters(record.id)
-    record = Record(whole_characters(record.title), id, record.is_split)
+    record = record._replace(title=whole_characters(record.title), id=id)
     return Block(plain, (line,) * len(plain), (heading,) if heading else (), record=record)

@@ -120,6 +120,8 @@ def read_blocks(path: Path, allowance: Allowance) -> Iterator[Block]:
     try:
         if kind in STREAMED:
             yield from _streamed_blocks(path, allowance)
+        elif kind in packed.SUFFIXES:
+            raise UserError(f"only JSON Lines may be packed, under a name such as corpus.jsonl{kind}")
         elif kind in CONVERTED:
             pages = converted.convert(path.read_bytes(), CONVERTED[kind])
             allowance.take_bytes(sum(map(len, pages)))
