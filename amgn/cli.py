@@ -148,6 +148,21 @@ def compare(
 
 
 @app.command(cls=Command)
+def generate(
+    files: Annotated[
+        list[str], typer.Argument(help="Training data, whose paragraphs the questions compare.")
+    ],
+    out: Annotated[Path, typer.Option(help="Where to write them, in HotpotQA's layout.", dir_okay=False)],
+    count: Annotated[int, typer.Option(min=1, max=MAX_COUNT, help="The most questions.")] = 3_000,
+    seed: Annotated[int, typer.Option(min=0, max=MAX_COUNT, help="The same seed gives the same file.")] = 0,
+) -> None:
+    """Make model-labelled comparison questions to train on."""
+    from amgn.commands.generate import generate_file
+
+    generate_file(files, out, count, seed)
+
+
+@app.command(cls=Command)
 def doctor() -> None:
     """Say which kernel backends run here and why not, checking each against the reference."""
     from amgn_kernels.doctor import report

@@ -1,0 +1,1 @@
+"""Comparison questions, made by rules from paragraphs that open as an encyclopedia's do."""
