@@ -148,6 +148,11 @@ class ReaderConfig(EncoderConfig):
         """The most paragraphs that a prediction can cite, if there is a limit."""
         return None
 
+    @property
+    def can_abstain(self) -> bool:
+        """Whether the reader can say "not found"."""
+        return False
+
 
 class JointConfig(ReaderConfig):
     """For a reader that encodes all its paragraphs in one sequence."""
@@ -157,12 +162,34 @@ class JointConfig(ReaderConfig):
     encoder_heads: bool = False  # In no paper; it helps when there is little training data.
 
 
+class Curve(Settings):
+    """Platt scaling: a probability's logit is multiplied by `slope`, and `bias` is added."""
+
+    slope: float = Field(gt=0)
+    bias: float
+
+
+class Calibration(Settings):
+    """A curve for each kind of answer. A kind that has none keeps the model's own probability."""
+
+    span: Curve | None = None
+    yes_no: Curve | None = None
+    not_found: Curve | None = None
+
+
 class CitingConfig(JointConfig):
     """For one that also scores each sentence alone."""
 
     support_threshold: Probability = 0.5
     cited_paragraphs: Positive | None = None
+    abstain: bool = False  # Whether it learns to say that the paragraphs hold no answer.
+    no_answer_threshold: float = Field(default=0.5, ge=0, le=1)  # It says so above this probability.
+    calibration: Calibration = Calibration()  # Fitted at the end of a run.
 
     @property
     def most_cited(self) -> int | None:
         return self.cited_paragraphs
+
+    @property
+    def can_abstain(self) -> bool:
+        return self.abstain

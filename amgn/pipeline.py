@@ -23,6 +23,7 @@ from amgn.nn.precision import resolve, set_precision
 from amgn.prediction import Prediction
 from amgn.readers import reader_type
 from amgn.readers.base import Answerer, Reader
+from amgn.readers.decoding import or_not_found
 from amgn.retrieval import Collection, Retriever
 from amgn.retrieval.documents.files import Source
 from amgn.retrieval.hops import MAX_HOPS, retrieve
@@ -119,6 +120,7 @@ class Pipeline:
         advance: Callable[[int], object] | None = None,
         *,
         chains: bool = True,
+        abstain: bool = True,
     ) -> Iterator[Prediction]:
         """Answer a stream of questions.
 
@@ -127,12 +129,13 @@ class Pipeline:
             batch_size: How many the reader takes at once.
             advance: Is told how many more have been finished.
             chains: If false, a chain that would cost more work is left out.
+            abstain: If false, a model that could say "not found" gives its best answer instead.
 
         Yields:
             One prediction for each example, in order.
         """
         for window in windows(examples, batch_size):
-            explanations = self.explain(window, batch_size=batch_size, chains=chains)
+            explanations = self.explain(window, batch_size=batch_size, chains=chains, abstain=abstain)
             if advance:
                 advance(len(window))
             yield from (explanation.prediction for explanation in explanations)
@@ -144,6 +147,7 @@ class Pipeline:
         batch_size: int = 8,
         *,
         chains: bool = True,
+        abstain: bool = True,
     ) -> list[Explanation]:
         """Predictions with all that a page shows. `selections` stand in for the selector's."""
         asked = [recase(replace(example, labels=None)) for example in examples]
@@ -154,6 +158,8 @@ class Pipeline:
         except FloatingPointError as error:
             cause = "use another precision" if "fp16" in self.precisions else "its weights are damaged"
             raise UserError(f"{error}; {cause}") from None
+        if abstain:
+            found = [best.with_verdict(or_not_found(best.prediction, self.config.reader)) for best in found]
         found = [explanation.with_chain() for explanation in found] if chains else found
         return [
             replace(explanation, example=replace(explanation.example, question=example.question))

@@ -53,3 +53,6 @@ class Prediction:
     source: Quote | None  # Where the answer was taken from. None for yes and no.
     chain: tuple[Step, ...] = ()
     route: str | None = None  # How a reader that has several ways of answering went about it.
+    # False if the model says that the paragraphs hold no answer. Then `answer` is "", and nothing is cited.
+    found: bool = True
+    no_answer_probability: float = 0.0  # The model's own, before calibration. Zero if it cannot abstain.

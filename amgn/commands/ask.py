@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from amgn.data.example import Example
 from amgn.data.files import read
+from amgn.data.gold import has_unanswerable
 from amgn.data.records import MAX_QUESTION_CHARS, parse_question, parse_unlabelled
 from amgn.errors import UserError, printable
 from amgn.explain import terminal
@@ -34,8 +35,8 @@ def _refuse_to_replace_page(out: Path) -> None:
     refuse_to_replace(out, "a page that amgn wrote", is_page)
 
 
-def _answer(pipeline: "Pipeline", example: Example, page: Path | None) -> Prediction:
-    (explanation,) = pipeline.explain([example])
+def _answer(pipeline: "Pipeline", example: Example, page: Path | None, *, abstain: bool = True) -> Prediction:
+    (explanation,) = pipeline.explain([example], abstain=abstain)
     if page:
         from amgn.explain.page import render
 
@@ -107,4 +108,6 @@ def explain_record(file: str, id: str, page: Path, model: str | None, precision:
     )
     if not found:
         raise UserError(f"{file} has no question with the id {id!r:.80}")
-    print(terminal.as_text(_answer(_load(model, precision), found[0], page)))
+    pipeline = _load(model, precision)
+    abstain = pipeline.config.reader.can_abstain and has_unanswerable(file)  # As `predict` would.
+    print(terminal.as_text(_answer(pipeline, found[0], page, abstain=abstain)))

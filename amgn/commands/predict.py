@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from amgn.data.example import Convention, Example
 from amgn.data.files import read
-from amgn.data.gold import shared_convention
+from amgn.data.gold import has_unanswerable, shared_convention
 from amgn.data.journal import Entry, Job, Journal, digest_question, hold_journal, journal_path
 from amgn.data.records import parse_question_alone, parse_unlabelled
 from amgn.data.submission import Submission, is_submission
@@ -81,8 +81,10 @@ def predict_file(
         pipeline = Pipeline.from_pretrained(folder, precision=precision)
         maker = f"{version('amgn')} {digest_model(folder)} {pipeline.precisions}"
         maker += f" {collection.edition}" if collection else ""
+        abstain = pipeline.config.reader.can_abstain and has_unanswerable(source)
+        maker += " abstaining" if abstain else ""
         journal = Journal(database, Job(maker, os.path.realpath(source), limit))
-        entries = _predict(pipeline, checked, collection, journal, batch_size)
+        entries = _predict(pipeline, checked, collection, journal, batch_size, abstain=abstain)
         if entries.keys() != checked.digests.keys():
             raise UserError(f"{source} changed while it was being read. Run the same command again.")
         answers = {id: entries[id].answer for id in checked.digests}
@@ -102,6 +104,8 @@ def _predict(
     collection: "Collection | None",
     journal: Journal,
     batch_size: int,
+    *,
+    abstain: bool,
 ) -> dict[str, Entry]:
     from amgn.pipeline import windows
 
@@ -113,7 +117,7 @@ def _predict(
         try:
             for window in windows((e for e in checked.examples if e.id not in entries), batch_size):
                 asked = [pipeline.retrieve(e, collection) for e in window] if collection else window
-                predictions = pipeline.predict(asked, batch_size, chains=False)
+                predictions = pipeline.predict(asked, batch_size, chains=False, abstain=abstain)
                 for example, found in zip(window, predictions, strict=True):
                     entries[found.id] = Entry(found.answer, found.supporting_facts, found.dropped)
                     journal.add(digest_question(example), entries[found.id])

@@ -79,6 +79,11 @@ class Labels:
     aliases: tuple[str, ...] = ()  # Other right answers.
     convention: Convention = "hotpotqa"
 
+    @property
+    def is_unanswerable(self) -> bool:
+        """Whether they say that the paragraphs hold no answer, as SQuAD 2.0's can."""
+        return self.convention == "squad" and not self.answer
+
 
 def _paragraph_of(fact: Fact) -> str | int:
     return fact if isinstance(fact, int) else fact[0]

@@ -7,7 +7,7 @@ from itertools import repeat
 from typing import Any
 
 from amgn.data.example import Example, Labels, Paragraph
-from amgn.data.fields import QUESTION_KEYS, Record, field, first_key, is_unicode, nested, record_id
+from amgn.data.fields import QUESTION_KEYS, Record, field, first_key, is_unicode, nested, record_id, truth
 from amgn.data.layouts import Layout, Prose, layout_of
 from amgn.errors import UserError
 from amgn.text.sentences import split_sentences
@@ -34,6 +34,13 @@ def _flat(record: Record) -> Record:
 def parse_labels(record: Record) -> Labels:
     record = _flat(record)
     return _labels(record, layout_of(record))
+
+
+def is_marked_unanswerable(record: Record) -> bool:
+    """Whether it has SQuAD 2.0's labels, and they say so."""
+    record = _flat(record)
+    labelled = record.get("answers") is not None or truth(record.get("is_impossible"))
+    return bool(labelled) and layout_of(record).convention == "squad" and parse_labels(record).is_unanswerable
 
 
 def _labels(record: Record, layout: Layout) -> Labels:

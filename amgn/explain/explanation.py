@@ -50,6 +50,12 @@ class Explanation:
             return self
         return replace(self, prediction=replace(self.prediction, chain=self.find_chain()), find_chain=None)
 
+    def with_verdict(self, prediction: Prediction) -> Self:
+        """The same explanation, unless `prediction` is "not found". That has no chain or weights to show."""
+        if prediction.found:
+            return self
+        return replace(self, prediction=prediction, heat_maps=tuple, find_chain=None, graph=lambda: None)
+
 
 def sentence_labels(sentences: Iterable[tuple[int, int]]) -> dict[tuple[int, int], str]:
     """The labels S1, S2 and so on, by paragraph and sentence, as the page calls them."""

@@ -17,6 +17,14 @@ def _where(quote: Quote) -> str:
 
 def as_text(prediction: Prediction) -> str:
     """The answer, its evidence and its chain as lines, with control characters escaped."""
+    if not prediction.found:
+        lines = ["Not found in the text that was read", f"confidence {prediction.confidence:.2f}", "", "Read"]
+        return "\n".join(
+            map(
+                _line,
+                [*lines, *(f"  {title or '(no title)'}" for title in dict.fromkeys(prediction.paragraphs))],
+            )
+        )
     lines = [prediction.answer, f"confidence {prediction.confidence:.2f}", "", "Supporting sentences"]
     lines += (f"  {e.probability:.2f}  {e.text}  [{_where(e)}]" for e in prediction.evidence)
     if prediction.chain:
@@ -35,5 +43,5 @@ def as_text(prediction: Prediction) -> str:
 def as_json(question: str, prediction: Prediction, indent: int | None = 2) -> str:
     """The question and the main fields of its prediction, as `amgn ask --json` prints them."""
     fields = asdict(prediction)
-    wanted = ("answer", "confidence", "source", "evidence", "chain", "route")
+    wanted = ("answer", "found", "confidence", "source", "evidence", "chain", "route")
     return json.dumps({"question": question, **{name: fields[name] for name in wanted}}, indent=indent)

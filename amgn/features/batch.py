@@ -26,6 +26,7 @@ class Batch(NamedTuple):
     question_mask: Tensor  # (B, L) bool
     context_mask: Tensor  # (B, L) bool
     spans: Tensor  # (B, N, 2) token ranges; empty for an unused slot
+    paragraphs: Tensor  # (B, N) each node's paragraph; -1 for the question's node and an unused slot
     edges: Tensor  # (planes, B, N, N) uint8
     support: Tensor  # (B, S) 1, 0 or UNLABELLED
     answer: Tensor  # (B, 3) type, first token, last token
@@ -84,10 +85,12 @@ def collate(rows: Sequence[Features], graph: GraphConfig, device: torch.device) 
     """
     slots, spans, edges = _collate_graphs(rows, Schema(graph))
     support = _pad([row.support or [0] * len(row.sentence_start) for row in rows], 0)
-    context = _pad([row.token_paragraph for row in rows], -1) >= 0
+    token_paragraphs = _pad([row.token_paragraph for row in rows], -1)
+    context = token_paragraphs >= 0
+    paragraphs = torch.where(spans[..., 1] > spans[..., 0], token_paragraphs.gather(1, spans[..., 0]), -1)
     question = span_mask(torch.tensor([row.question for row in rows]), context.shape[1])
     answer = torch.tensor([row.answer for row in rows])
-    tensors = (question, context, spans, edges, support, answer)
+    tensors = (question, context, spans, paragraphs, edges, support, answer)
     tokens = collate_tokens([row.input_ids for row in rows], [row.type_ids for row in rows], device)
     counts = max(row.question[1] for row in rows), max(row.support.count(1) for row in rows)
     return Batch._make([slots, tokens, *(tensor.to(device) for tensor in tensors), *counts])

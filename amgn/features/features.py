@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 ANSWER_TYPES = ("span", "yes", "no")
+NO_ANSWER = len(ANSWER_TYPES)  # One more type, for a reader that abstains.
 NO_SPAN = -1
 UNLABELLED = -1  # A sentence's support, when the question has no supporting facts.
 

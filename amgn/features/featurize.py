@@ -11,8 +11,8 @@ from amgn.config import GraphConfig
 from amgn.data.example import Example
 from amgn.errors import UserError
 from amgn.features.alignment import TokenAlignment
-from amgn.features.features import NO_SPAN, UNLABELLED, Features
-from amgn.features.labels import answer_paragraphs, locate_answer
+from amgn.features.features import NO_ANSWER, NO_SPAN, UNLABELLED, Features
+from amgn.features.labels import answer_paragraphs, lacks_answer, locate_answer
 from amgn.features.relevance import Relevance
 from amgn.features.tokens import PairEncoder, Tokens, no_words
 from amgn.graph.build import build_edges
@@ -88,7 +88,10 @@ def _add_other_kinds(
 
 
 class Featurizer:
-    """`hub` is the model that `graph.mentions` names, if it is loaded. Without `entities`, none is sought."""
+    """`hub` is the model that `graph.mentions` names, if it is loaded. Without `entities`, none is sought.
+
+    With `abstain`, paragraphs that lack the answer get the type NO_ANSWER as their target.
+    """
 
     def __init__(
         self,
@@ -98,10 +101,11 @@ class Featurizer:
         hub: HubTagger | None = None,
         *,
         entities: bool = True,
+        abstain: bool = False,
     ) -> None:
         self._encode = PairEncoder(tokenizer, max_length)
         self._find_mentions = MentionFinder(graph.mentions, hub) if entities else None
-        self._graph, self._schema = graph, Schema(graph)
+        self._graph, self._schema, self._abstain = graph, Schema(graph), abstain
 
     def _fit(
         self, example: Example, chosen: Sequence[int]
@@ -184,6 +188,9 @@ class Featurizer:
         if example.labels:
             facts, cited = set(example.labels.facts), [s.alignment.cite(s.index) for s in sentences]
             features.support = [int(fact in facts) if facts else UNLABELLED for fact in cited]
+            if self._abstain and lacks_answer(example, chosen):
+                features.answer = [NO_ANSWER, NO_SPAN, NO_SPAN]
+                return features
             gold = answer_paragraphs(example)
             features.answer = locate_answer(
                 example.labels, [alignment for alignment in alignments if alignment.index in gold]

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from amgn.data.example import Example, Labels
+from amgn.data.example import Example, Fact, Labels, Paragraph
+from amgn.data.metrics import score_question
 from amgn.features.alignment import TokenAlignment
 from amgn.features.features import ANSWER_TYPES, NO_SPAN
 from amgn.text.spaces import plain_spaces
+from amgn.text.words import stems
 
 
 def occurrences(answer: str, text: str) -> Iterator[tuple[int, int, bool, bool]]:
@@ -20,6 +22,39 @@ def occurrences(answer: str, text: str) -> Iterator[tuple[int, int, bool, bool]]
         yield start, end, not inside, match[0].split() == words
 
 
+def is_right(labels: Labels, answer: str) -> bool:
+    """Whether the answer's F1 is over a half. A calibrated confidence is the probability of this."""
+    return score_question(labels, answer, None)["f1"] > 0.5
+
+
+def lacks_answer(example: Example, chosen: Sequence[int]) -> bool:
+    """Whether "not found" is right for these paragraphs: it is unanswerable, or none of them is gold."""
+    if gold := example.gold():
+        return set(gold).isdisjoint(chosen)
+    return bool(example.labels and example.labels.is_unanswerable)
+
+
+def _is_yes_or_no(labels: Labels) -> bool:
+    return labels.answer.strip().lower() in ANSWER_TYPES[1:]
+
+
+def _matches(labels: Labels, text: str) -> set[bool]:
+    """For each place where the text has the answer or an alias, whether that is a whole word."""
+    answers = (labels.answer, *labels.aliases)
+    return {whole for answer in answers for _, _, whole, _ in occurrences(answer, text)}
+
+
+def likeliest_fact(question: str, labels: Labels, paragraph: Paragraph) -> tuple[Fact, ...]:
+    """The sentence that has the answer, if any does. Of several, the one with most words of the question."""
+    text, spans = paragraph.layout()
+    asked, merits = stems(question), {}
+    for index, (start, end) in spans.items():
+        sentence = text[start:end]
+        if found := {True} if _is_yes_or_no(labels) else _matches(labels, sentence):
+            merits[index] = max(found), len(asked & stems(sentence))
+    return (paragraph.cite(max(merits, key=merits.__getitem__)),) if merits else ()
+
+
 def answer_paragraphs(example: Example) -> list[int]:
     """The paragraphs that training takes the answer from.
 
@@ -29,13 +64,12 @@ def answer_paragraphs(example: Example) -> list[int]:
     labels = example.labels
     if not labels or labels.facts:
         return example.gold()
-    if labels.answer.strip().lower() in ANSWER_TYPES[1:]:
+    if _is_yes_or_no(labels):
         return example.readable()
     found = {
         (index, whole)
         for index in example.readable()
-        for answer in (labels.answer, *labels.aliases)
-        for _, _, whole, _ in occurrences(answer, example.paragraphs[index].layout()[0])
+        for whole in _matches(labels, example.paragraphs[index].layout()[0])
     }
     return sorted({index for index, whole in found if whole} or {index for index, _ in found})
 
@@ -49,6 +83,22 @@ def training_paragraphs(example: Example, selected: Sequence[int], top_k: int) -
     if not example.has_facts:
         needed = ([index for index in selected if index in needed] or needed)[:1]
     return needed + [index for index in selected if index not in needed][: max(top_k - len(needed), 0)]
+
+
+def without_gold(example: Example, chosen: Sequence[int]) -> list[int]:
+    """As many paragraphs as `chosen`, none of which could answer. If there are too few, `chosen` itself."""
+    labels, titles = example.labels, {example.paragraphs[index].display_title for index in example.gold()}
+    if not labels or not titles:
+        return list(chosen)
+
+    def could_answer(paragraph: Paragraph) -> bool:
+        if _is_yes_or_no(labels):
+            return paragraph.display_title in titles
+        return True in _matches(labels, paragraph.layout()[0])
+
+    ranked = sorted(example.distractors(), key=lambda index: index not in chosen)
+    others = [index for index in ranked if not could_answer(example.paragraphs[index])]
+    return others[: len(chosen)] if len(others) >= len(chosen) else list(chosen)
 
 
 def locate_answer(labels: Labels, gold: Sequence[TokenAlignment]) -> list[int]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -17,28 +18,36 @@ class ReaderOutput(NamedTuple):
 
     start: Tensor  # (B, L)
     end: Tensor  # (B, L)
-    answer_type: Tensor  # (B, 3)
+    answer_type: Tensor  # (B, 3), or (B, 4) with NO_ANSWER if the reader abstains
     support: Tensor  # (B, S)
 
 
-def reader_output(batch: Batch, answer: Sequence[Tensor], support: Tensor) -> ReaderOutput:
+def reader_output(
+    batch: Batch, answer: Sequence[Tensor], support: Tensor, *, abstain: bool = False
+) -> ReaderOutput:
     """Mask the padding out of a reader's logits.
 
     Args:
         batch: Says what is padding.
         answer: The start (B, L), the end (B, L) and the type (B, 3).
         support: (B, S).
+        abstain: Adds the type NO_ANSWER. Its log-odds are the first token's against the whole context, as a
+            start and as an end, because that is where SQuAD 2.0's encoders have learnt to score it.
 
     Returns:
         The logits in float32.
     """
     start, end, kind = answer
-    return ReaderOutput(
+    output = ReaderOutput(
         start=mask_logits(batch.context_mask, start),
         end=mask_logits(batch.context_mask, end),
         answer_type=kind.float(),
         support=mask_logits(_real_sentences(batch), support),
     )
+    if not abstain:
+        return output
+    log_odds = (start[:, 0] - output.start.logsumexp(1) + (end[:, 0] - output.end.logsumexp(1))) / 2
+    return output._replace(answer_type=torch.cat([output.answer_type.log_softmax(1), log_odds[:, None]], 1))
 
 
 def unbatch(logits: Sequence[Tensor]) -> list[ReaderOutput]:

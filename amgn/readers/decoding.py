@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from amgn.config import CitingConfig
+from amgn.config import CitingConfig, ReaderConfig
 from amgn.data.example import Example
-from amgn.features.features import ANSWER_TYPES
+from amgn.features.features import ANSWER_TYPES, NO_ANSWER
 from amgn.features.nodes import Nodes
 from amgn.features.spans import TextSpans
+from amgn.nn.calibration import calibrated
 from amgn.nn.output import ReaderOutput
 from amgn.prediction import Evidence, Prediction, Quote
 from amgn.text.words import wants_span
@@ -37,12 +39,12 @@ def decode(
 
     Args:
         nodes: The question's.
-        output: Its logits, (L,), (L,), (3,) and (S,), with any padding.
+        output: Its logits, with any padding.
         config: The limits on the answer and on what is cited.
         pairs: The selector's probability of each pair of paragraphs, if it has them.
 
     Returns:
-        The prediction, without a chain.
+        The prediction, without a chain. It has the best answer however unlikely, until `or_not_found`.
     """
     answer = read_answer(nodes, output, config.max_answer_tokens)
     paragraphs = [sentence["paragraph"] for sentence in nodes.sentences]
@@ -51,7 +53,21 @@ def decode(
     fitting = {pair: prob for pair, prob in (pairs or {}).items() if not source or source.paragraph in pair}
     cited = _cite(logits.tolist(), probabilities, paragraphs, answer_nodes(nodes, answer), config, fitting)
     evidence = [Evidence(**nodes.sentences[s], probability=probabilities[s]) for s in cited]
-    return assemble(nodes.example, answer, evidence, paragraphs, nodes.features.dropped)
+    curve = config.calibration.span if source else config.calibration.yes_no
+    return replace(
+        assemble(nodes.example, answer, evidence, paragraphs, nodes.features.dropped),
+        confidence=calibrated(answer.confidence, curve),
+        no_answer_probability=float(output.answer_type.softmax(0)[NO_ANSWER:].sum()),
+    )
+
+
+def or_not_found(prediction: Prediction, config: ReaderConfig) -> Prediction:
+    """The same prediction, or "not found" if its reader doubts enough that the paragraphs hold an answer."""
+    if not isinstance(config, CitingConfig) or prediction.no_answer_probability <= config.no_answer_threshold:
+        return prediction
+    confidence = calibrated(prediction.no_answer_probability, config.calibration.not_found)
+    nothing: dict[str, Any] = {"supporting_facts": (), "evidence": (), "source": None, "chain": ()}
+    return replace(prediction, found=False, answer="", confidence=confidence, **nothing)
 
 
 def sentence_probabilities(nodes: Nodes, support: Tensor) -> dict[tuple[int, int], float]:
@@ -108,7 +124,7 @@ def read_answer(nodes: Nodes, output: ReaderOutput, max_words: int) -> Answer:
     Returns:
         The answer with its probability and its place.
     """
-    kinds = output.answer_type.softmax(0)
+    kinds = output.answer_type.softmax(0)[:NO_ANSWER]
     if (kind := ANSWER_TYPES[int(kinds.argmax())]) != "span" and not wants_span(nodes.example.question):
         return Answer(kind, float(kinds.max()), None)
     first, last = best_span(torch.tensor(nodes.word_numbers()), output.start, output.end, max_words)

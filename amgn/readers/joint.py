@@ -36,6 +36,7 @@ class JointReader(Reader, Trainable):
     ) -> None:
         super().__init__(config, graph, architecture, pretrained=pretrained)
         self.schema, self._hidden = Schema(self.graph), architecture.hidden_size
+        self._abstain = config.can_abstain
         self.encoder, span_head = encoder.build_reader(config, architecture, pretrained)
         self._span_heads = [span_head] if span_head and config.encoder_heads else []
         self.bi_attention = BiAttention(architecture.hidden_size, config.node_dim, config.dropout)
@@ -91,7 +92,7 @@ class JointReader(Reader, Trainable):
         if self.encoder_heads:
             support = self.encoder_heads.add_to_support(support, states, sentences)
         answer = self.answer_logits(batch, states, context, sentences.mT @ support[..., None])
-        return reader_output(batch, answer, support)
+        return reader_output(batch, answer, support, abstain=self._abstain)
 
     def pretrained(self) -> list[nn.Module]:
         return [self.encoder, *self._span_heads]
@@ -152,7 +153,12 @@ class JointReader(Reader, Trainable):
     def featurizer(self, tokenizer: Tokenizer) -> Featurizer:
         """What makes the tokens and the graph that this reader expects."""
         return Featurizer(
-            tokenizer, self.config.max_length, self.graph, self.tagger, entities=self.uses_mentions
+            tokenizer,
+            self.config.max_length,
+            self.graph,
+            self.tagger,
+            entities=self.uses_mentions,
+            abstain=self._abstain,
         )
 
     def dataset_spec(self, part: str, tokenizer: Tokenizer) -> DatasetSpec:
@@ -161,7 +167,7 @@ class JointReader(Reader, Trainable):
             self.row_type,
             lambda example, _, chosen: [self.row(featurize, example, chosen)],
             self.collate,
-            [self.graph.model_dump(), self.schema.cache_key()],
+            [self.graph.model_dump(), self.schema.cache_key(), self._abstain],
             texts_to_tag=featurize.texts_to_tag,
         )
 

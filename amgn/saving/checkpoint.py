@@ -72,9 +72,20 @@ def verify_tensors(path: Path) -> dict[str, str]:
     return metadata
 
 
+def stated_checksum(path: Path) -> str | None:
+    """What a whole safetensors file records of its content. Equal weights have equal checksums."""
+    with safe_open(path, framework="pt") as file:
+        return (file.metadata() or {}).get(_CHECKSUM)
+
+
 def save_model(folder: Path, config: ModelConfig, weights: Mapping[str, Tensor]) -> None:
     """Complete a folder that already holds selector/ and reader/."""
     save_tensors(folder / WEIGHTS, weights, {name: checksum_file(folder / name) for name in _TOKENIZERS})
+    save_config(folder, config)
+
+
+def save_config(folder: Path, config: ModelConfig) -> None:
+    """Write a model's settings, which must fit the weights in its folder."""
     settings = config.model_dump(mode="json", include=set(ModelConfig.model_fields))
     saved = {"format_version": FORMAT_VERSION, **settings, _SCHEMA: config.graph_schema().describe()}
     write_text(folder / CONFIG, json.dumps(saved, indent=2) + "\n")

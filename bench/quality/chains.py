@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 from amgn.data.example import Example
+from amgn.features.nodes import Nodes
 from amgn.prediction import Quote
 from amgn.readers.amgn.chain import GraphExplanation
-from amgn.readers.amgn.links import first_hop_links
+from amgn.readers.amgn.links import Links, first_hop_links
 from amgn.readers.amgn.search import find_walks
 
 
@@ -17,6 +18,22 @@ def _covers(example: Example, sentences: Iterable[Quote]) -> bool:
     return example.is_covered_by(
         s.paragraph for s in sentences if example.paragraphs[s.paragraph].cite(s.sentence) in facts
     )
+
+
+def _crossings(example: Example, nodes: Nodes, links: Links) -> dict[str, float]:
+    """The most attention on a link between two gold paragraphs' facts, and on one to or from a distractor."""
+    assert example.labels
+    gold, facts = set(example.gold()), example.labels.facts
+    weights: dict[str, float] = {}
+    for pair, link in links.items():
+        ends = [place for node in pair if (place := nodes.places[node])]
+        if len(paragraphs := {place["paragraph"] for place in ends}) < 2:
+            continue
+        cited = all(example.paragraphs[end["paragraph"]].cite(end["sentence"]) in facts for end in ends)
+        if cited or not paragraphs <= gold:
+            name = "heaviest gold link" if cited else "heaviest stray link"
+            weights[name] = max(weights.get(name, 0.0), link.weight)
+    return weights
 
 
 def chain_figures(example: Example, explanation: GraphExplanation) -> dict[str, float]:
@@ -48,5 +65,5 @@ def chain_figures(example: Example, explanation: GraphExplanation) -> dict[str, 
     ]
     if crossing:
         figures["crossing under 0.1"] = min(crossing) < 0.1
-    kind = example.labels.type or "all"
-    return {f"{kind}: {name}": float(figure) for name, figure in figures.items()}
+    kind, crossings = example.labels.type or "all", _crossings(example, nodes, links)
+    return {f"{kind}: {name}": float(figure) for name, figure in (figures | crossings).items()}

@@ -18,7 +18,9 @@ def _rows(pipeline: Pipeline, examples: Sequence[Example]) -> list[Figures]:
     rows = []
     with progress("scoring", len(examples)) as bar:
         for window in windows(examples, 8):
-            for asked, shown in zip(window, pipeline.explain(window, chains=False), strict=True):
+            for asked, shown in zip(
+                window, pipeline.explain(window, chains=False, abstain=False), strict=True
+            ):
                 # CogQA adds to the paragraphs that it was given.
                 figures = question_figures(replace(shown.example, labels=asked.labels), shown.prediction)
                 figures["gold among the candidates"] = asked.is_covered_by(asked.readable())

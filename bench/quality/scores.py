@@ -1,6 +1,6 @@
 """Scores with bootstrap intervals, for one model or for several that share a selector.
 
-python -m bench.quality DEV --skip 500 [MODEL...] [--pooled | --corpus INDEX]
+python -m bench.quality DEV --skip 500 [MODEL...] [--pooled | --corpus INDEX | --ask article | --ask file]
 """
 
 import argparse
@@ -24,6 +24,7 @@ from amgn.saving import checkpoint
 from amgn.saving.locate import STARTER
 from amgn.utils.progress import progress
 from bench.quality import pooled
+from bench.quality.asking import ask_documents
 from bench.quality.chains import chain_figures
 from bench.quality.figures import Figures, print_figures, question_figures
 from bench.quality.fullwiki import score_fullwiki
@@ -31,15 +32,19 @@ from bench.quality.fullwiki import score_fullwiki
 
 def _figures(example: Example, shown: Explanation) -> Figures:
     figures = question_figures(example, shown.prediction)
-    if example.has_facts and isinstance(shown, chain.GraphExplanation) and shown.attention:
+    if (
+        example.has_facts
+        and shown.prediction.found
+        and isinstance(shown, chain.GraphExplanation)
+        and shown.attention
+    ):
         figures |= chain_figures(example, shown)
     return figures
 
 
-def _selector(model: Path) -> tuple[object, dict[str, bytes]]:
+def _selector(model: Path) -> dict[str, bytes]:
     weights = load_file(model / checkpoint.WEIGHTS)
-    own = {name: value.tobytes() for name, value in weights.items() if name.startswith("selector.")}
-    return checkpoint.load_config(model).selector, own
+    return {name: value.tobytes() for name, value in weights.items() if name.startswith("selector.")}
 
 
 def compare(models: Sequence[Path], examples: Sequence[Example], precision: str) -> None:
@@ -49,17 +54,20 @@ def compare(models: Sequence[Path], examples: Sequence[Example], precision: str)
             raise UserError(f"{model} has another selector than {models[0]}. Train it with selector_from.")
     rows: list[list[Figures]] = [[] for _ in models]
     selecting, reading = 0.0, [0.0] * len(models)
+    abstain = any(example.labels and example.labels.is_unanswerable for example in examples)  # As `predict`.
     for pipeline in pipelines:
         pipeline.explain(examples[:1])  # A first call pays for imports and allocation.
     with progress("scoring", len(examples)) as bar:
         # The readers take turns on each window, so that their times share the machine's moods.
         for window in windows(examples, 8):
             started = time.perf_counter()
-            selections = pipelines[0].select(window)
+            selections = {pipelines[0].config.selector: pipelines[0].select(window)}
             selecting += time.perf_counter() - started
             for n, pipeline in enumerate(pipelines):
+                if pipeline.config.selector not in selections:  # The same weights, with another top_k.
+                    selections[pipeline.config.selector] = pipeline.select(window)
                 started = time.perf_counter()
-                explanations = pipeline.explain(window, selections)
+                explanations = pipeline.explain(window, selections[pipeline.config.selector], abstain=abstain)
                 reading[n] += time.perf_counter() - started
                 rows[n] += map(_figures, window, explanations)
             bar.update(len(window))
@@ -80,12 +88,12 @@ def ask_pooled(
     asked = [collection.example(example.question, hops=pipeline.hops) for example in examples]
     rows = []
     with progress("asking", len(examples)) as bar:
-        predictions = pipeline.predict(asked, advance=bar.update)
+        predictions = pipeline.predict(asked, advance=bar.update, abstain=False)
         for example, candidates, prediction in zip(examples, asked, predictions, strict=True):
             # The prediction's indices are into the candidates.
             scores = question_figures(replace(candidates, labels=example.labels), prediction)
             gold = {example.paragraphs[i].display_title for i in example.gold()}
-            rows.append({key: scores[key] for key in ("answer EM", "answer F1", "confidence")})
+            rows.append({key: scores[key] for key in ("answer EM", "answer F1", "right", "confidence")})
             if example.has_facts:
                 rows[-1]["gold titles among the candidates"] = gold <= {
                     p.title for p in candidates.paragraphs
@@ -106,14 +114,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
     setting.add_argument(
         "--corpus", type=Path, help="search this index, and compare with the given paragraphs"
     )
+    setting.add_argument(
+        "--ask",
+        choices=("article", "file"),
+        help="ask one-paragraph questions over their article, or the file",
+    )
+    parser.add_argument("--every", type=int, default=1, help="score only every Nth of those questions")
     args = parser.parse_intermixed_args(arguments)
     with exit_on_user_error():
         everything = list(read(args.data, parse_labelled))
-        examples = everything[args.skip :][: args.limit]
+        examples = everything[args.skip :][: args.limit][:: max(args.every, 1)]
         if not examples:
             raise UserError(f"{args.data} has only {len(everything):,} questions")
         if args.corpus:
             score_fullwiki(args.models, examples, args.corpus, args.precision)
+        elif args.ask:
+            ask_documents(args.models, examples, everything, args.precision, by_article=args.ask == "article")
         elif args.pooled:
             for model in args.models:
                 ask_pooled(model, examples, everything, args.precision)

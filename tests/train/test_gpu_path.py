@@ -82,6 +82,8 @@ def test_an_epoch_has_at_most_16_lengths_on_a_gpu_and_no_padding_on_a_cpu(pad):
     stage, lengths = reader_stage(recipe), np.random.default_rng(0).integers(20, 513, 300)
     trainer = Trainer(stage, recipe, ALONE)
     row = samples.features()[0]
+    for name in ("entity_start", "entity_end", "sentence_start", "sentence_end"):  # Within any length.
+        setattr(row, name, [min(token, 19) for token in getattr(row, name)])
 
     def load(indices):
         rows = [

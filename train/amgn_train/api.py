@@ -8,6 +8,10 @@ from amgn.errors import UserError
 from amgn.utils.command import MAX_COUNT
 
 
+def _sources(given: str | Path | Sequence[str | Path]) -> list[str]:
+    return [str(source) for source in ([given] if isinstance(given, str | Path) else given) if source]
+
+
 def train(
     out: str | Path,
     *,
@@ -15,6 +19,7 @@ def train(
     init: str | Path | None = None,
     train: str | Path | Sequence[str | Path] = (),
     dev: str | Path | None = None,
+    calibrate: str | Path | Sequence[str | Path] = (),
     limit: int | None = None,
     settings: Mapping[str, Any] | Sequence[str] = (),
 ) -> dict[str, Any] | None:
@@ -26,6 +31,7 @@ def train(
         init: A finished model, or "@starter", to go on training. It needs no recipe.
         train: Data files, or hub data sets as OWNER/NAME:CONFIG:SPLIT.
         dev: Questions that are scored during training, to pick the weights that are saved.
+        calibrate: More questions that are not trained on. The confidence is fitted on these and on `dev`.
         limit: Use only this many questions of each source.
         settings: Changes to the recipe, as {"reader.hops": 1} or ["reader.hops=1"].
 
@@ -40,9 +46,13 @@ def train(
 
     if limit is not None and not 1 <= limit <= MAX_COUNT:
         raise UserError(f"limit must be from 1 to {MAX_COUNT:,}, got {limit}")
-    sources = [str(source) for source in ([train] if isinstance(train, str | Path) else train) if source]
     loaded = load_recipe(
-        str(recipe) if recipe else None, settings, train=sources, dev=str(dev) if dev else None, init=init
+        str(recipe) if recipe else None,
+        settings,
+        train=_sources(train),
+        dev=str(dev) if dev else None,
+        calibrate=_sources(calibrate),
+        init=init,
     )
 
     from amgn.utils.memory import keep_freed_memory

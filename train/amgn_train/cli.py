@@ -22,7 +22,7 @@ def main(
     recipe: Annotated[
         str | None,
         typer.Option(
-            help="tiny, small, starter, paper, paper-plus, dfgn, qfe, cogqa, decomprc, or a TOML file."
+            help="tiny, small, starter, general, paper, paper-plus, dfgn, qfe, cogqa, decomprc, or TOML."
         ),
     ] = None,
     init: Annotated[
@@ -35,6 +35,12 @@ def main(
     dev: Annotated[
         list[str] | None,
         typer.Option(help="One file, scored during training to pick the weights that are saved."),
+    ] = None,
+    calibrate: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="More held-out questions to fit the confidence on, beside --dev. Repeat it for more."
+        ),
     ] = None,
     limit: Annotated[
         int | None, typer.Option(min=1, max=MAX_COUNT, help="Only the first N questions of each.")
@@ -55,6 +61,7 @@ def main(
             init=init,
             train=train or (),
             dev=dev[0] if dev else None,
+            calibrate=calibrate or (),
             limit=limit,
             settings=settings or (),
         )

@@ -6,11 +6,11 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from amgn.config import JointConfig, Large, Positive, Settings, describe
+from amgn.config import CitingConfig, JointConfig, Large, Positive, Probability, Settings, describe
 from amgn.errors import UserError, printable
 from amgn.readers import DEFAULT_READER, READER_TYPES, reader_type
 from amgn.saving import checkpoint
@@ -32,6 +32,8 @@ _TRAINING = (
     "weight_decay",
     "max_grad_norm",
     "negatives",
+    "borrow",
+    "withhold",
     "selector_training",
     "reader_training",
 )
@@ -85,12 +87,15 @@ def _as_list(value: Any) -> Any:
 class Recipe(ModelConfig, Runtime):
     train: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
     dev: str | None = None
+    calibrate: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()  # Beside `dev`, for the confidence.
     init: Path | None = None  # The folder of a finished model, whose weights training starts from.
     seed: int = Field(default=0, ge=0, lt=2**32)
     optimizer: Literal["bertadam", "adamw", "apex", "sgd"] = "bertadam"
     weight_decay: float = Field(default=0.01, ge=0, le=_MAX_FLOAT)
     max_grad_norm: float = Field(default=1.0, gt=0)
     negatives: Large | None = None  # Distractors a question for the selector; None is all.
+    borrow: bool | None = None  # Distractors for one-paragraph questions. None: if the reader abstains.
+    withhold: Probability = 0.0  # The share of questions that the reader gets without their gold paragraphs.
     selector_from: Path | None = None  # A finished model, whose selector is used as it is.
     selector_training: Schedule = Schedule()
     reader_training: Schedule = Schedule()
@@ -99,9 +104,27 @@ class Recipe(ModelConfig, Runtime):
     def selector_source(self) -> Path | None:
         return STARTER if self.selector_from == _PACKAGED else self.selector_from
 
+    @property
+    def borrows(self) -> bool:
+        return self.reader.can_abstain if self.borrow is None else self.borrow
+
+    @model_validator(mode="after")
+    def _withholds_from_a_reader_that_abstains(self) -> Self:
+        if self.withhold and not self.reader.can_abstain:
+            raise ValueError("withhold needs reader.abstain=true, which the readers amgn and dfgn have")
+        return self
+
+    def for_unanswerable(self) -> Self:
+        """This recipe for data with unanswerable questions: the reader abstains, unless told not to."""
+        if not isinstance(self.reader, CitingConfig) or "abstain" in self.reader.model_fields_set:
+            return self
+        return self.model_copy(update={"reader": self.reader.model_copy(update={"abstain": True})})
+
     def identity(self) -> dict[str, Any]:
         """The settings that decide what is learnt."""
-        return self.model_dump(mode="json", exclude={*Runtime.model_fields, "train", "dev", "init"})
+        return self.model_dump(
+            mode="json", exclude={*Runtime.model_fields, "train", "dev", "calibrate", "init"}
+        )
 
 
 def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -216,7 +239,11 @@ def _settings_of(model: Path) -> dict[str, Any]:
     else:
         record = _read("starter")[0] if config.reader.adapter_rank else {}
     training = {key: record[key] for key in _TRAINING if key in record}
-    return {"precision": "auto", **training, **config.model_dump(mode="json")}
+    settings = config.model_dump(mode="json")
+    settings["reader"].pop("calibration", None)  # It holds only for the weights that it was fitted to.
+    if settings["reader"].get("abstain") is False:  # The new data decides.
+        del settings["reader"]["abstain"]
+    return {"precision": "auto", **training, **settings}
 
 
 def _check_built_in(recipe: Recipe, theirs: dict[str, Any]) -> None:
@@ -260,23 +287,25 @@ def load_recipe(
     *,
     train: Sequence[str] = (),
     dev: str | None = None,
+    calibrate: Sequence[str] = (),
     init: str | Path | None = None,
 ) -> Recipe:
     """A packaged recipe or a TOML file, with changes.
 
     Args:
         overrides: Values by their dotted keys, or a list of KEY=VALUE. The value `null` unsets a key.
-        train: Replaces the recipe's training data, and drops its dev data.
+        train: Replaces the recipe's training data, and drops its held-out data.
         dev: Replaces its dev data.
+        calibrate: Replaces its other data for calibration.
         init: A finished model. The recipe, if there is one, is laid over its settings.
     """
     changes = _parse_overrides(overrides)
-    for key, value in {"train": train, "dev": dev, "init": init}.items():
+    for key, value in {"train": train, "dev": dev, "calibrate": calibrate, "init": init}.items():
         if value and key in changes:
             raise UserError(f"--{key} and --set {key}= are both given. Use only --{key}.")
         changes |= {key: value} if value else {}
     if train:
-        changes.setdefault("dev", None)
+        changes = {"dev": None, "calibrate": None} | changes
     settings, own = _read(name) if name else ({}, {})
     theirs, source = {}, (settings | changes).get("init")
     if source and isinstance(source, str | Path):

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from amgn.config import SCRATCH, EncoderConfig
+from amgn.config import SCRATCH, CitingConfig, EncoderConfig
 from amgn.errors import UserError
 from amgn.nn import encoder
 from amgn.nn.scratch import scratch_tokenizer
@@ -16,7 +16,7 @@ from amgn.text.mentions import MentionFinder
 from amgn.utils.atomic import write_text
 from amgn_train.data.prepare import Preparation
 from amgn_train.data.questions import Questions
-from amgn_train.dev import DevSet
+from amgn_train.dev import DevSet, calibrate
 from amgn_train.folder import RunFolder
 from amgn_train.hardware import for_device
 from amgn_train.optimizers import optimizer_class
@@ -41,11 +41,25 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
 
     files = reader_type(recipe.reader.kind).check_training_files(recipe.reader)
     questions = Questions(recipe.train, limit, unique_ids=False)
+    if questions.has_unanswerable:
+        recipe = recipe.for_unanswerable()
+        if not recipe.reader.can_abstain:
+            ranks.say(
+                'note: some questions are unanswerable, but this reader will not learn to say "not found".'
+            )
+    if recipe.calibrate and not isinstance(recipe.reader, CitingConfig):
+        raise UserError(f"the reader {recipe.reader.kind} cannot be calibrated. Leave out --calibrate.")
     dev = DevSet(recipe.dev, limit, ranks) if recipe.dev else None
+    held_out = [DevSet(source, limit, ranks, borrow=recipe.selector.top_k) for source in recipe.calibrate]
     if questions.mislabelled:
         raise UserError(f"{questions.mislabelled[0]}: no supporting fact names a paragraph of its question")
     if not questions.most_gold:
-        ranks.say("note: no question has supporting facts, so this model will not learn what to cite.")
+        learns = (
+            "can learn what to cite only from its answers"
+            if recipe.borrows
+            else "will not learn what to cite"
+        )
+        ranks.say(f"note: no question has supporting facts, so this model {learns}.")
         if not recipe.selector_source:
             ranks.say(
                 "note: its selector stays untrained. To choose among more than selector.top_k paragraphs, "
@@ -82,6 +96,7 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
             Training(recipe, Preparation(questions, recipe, ranks), dev, folder, ranks).run()
         if ranks.is_main:
             folder.clear_work()
+        calibrate(out, [dev, *held_out] if dev else held_out, questions, ranks, again=bool(held_out))
         if dev is None:
             return None
         submission, scores = dev.score_model(out)

@@ -24,6 +24,7 @@ from amgn.utils.checksums import digest_files
 from amgn_kernels import backend_for
 from amgn_train.best import Best, Scores
 from amgn_train.checkpoints import Checkpoints, is_whole, load_verified
+from amgn_train.data.borrowing import BorrowingQuestions
 from amgn_train.data.prepare import Preparation
 from amgn_train.dev import DevSet
 from amgn_train.engines.base import DTYPES
@@ -84,6 +85,9 @@ class Training:
 
     def run(self) -> None:
         self._once("selector", self.selector_file, self._train_selector)
+        if self.recipe.borrows:  # From here on, since the selector learns from the data's own distractors.
+            questions = BorrowingQuestions(self.preparation.questions, self.recipe.selector.top_k)
+            self.preparation = Preparation(questions, self.recipe, self.ranks)
         self._train_reader(self._choose_paragraphs())
         self.ranks.say(f"saved the model in {self.folder.path}")
 
@@ -139,12 +143,11 @@ class Training:
         return self._fit(stage, self._score_selector if self.dev and self.dev.has_facts else None)
 
     def _choose_paragraphs(self) -> list[list[int]]:
-        config, tokenizer = self.recipe.selector, self.tokenizers["selector"]
-        key = self.preparation.key(
-            "chosen", digest_files([self.selector_file]), tokenizer.to_str(), config.model_dump()
-        )
+        recipe, tokenizer = self.recipe, self.tokenizers["selector"]
+        settings = recipe.selector.model_dump(), recipe.seed, recipe.withhold
+        key = self.preparation.key("chosen", digest_files([self.selector_file]), tokenizer.to_str(), settings)
         load = partial(self._predicting_selector, self.selector_file)
-        return choose_paragraphs(load, self.encode_pair, self.preparation, key, self.ranks)
+        return choose_paragraphs(load, self.encode_pair, self.preparation, recipe, key, self.ranks)
 
     def _save_model(self, folder: Path, earlier: Iterable[Path], weights: Weights) -> None:
         """A whole model, of the last stage's weights and those that the earlier ones left on disk."""

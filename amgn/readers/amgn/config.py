@@ -23,6 +23,7 @@ class AMGNConfig(CitingConfig):
     reformulate: Literal["sentences", "entities", "all", "none"] = "sentences"
     normalize_nodes: bool = False  # Not in the paper; it helps when there is little training data.
     flow_back: bool = False  # Not in the paper: the final nodes are added to their tokens.
+    chain_weight: float = Field(default=0.0, ge=0)  # Not in the paper: of the loss on the attention.
 
     def for_graph(self, graph: GraphConfig) -> Self:
         schema = Schema(graph)
@@ -35,6 +36,8 @@ class AMGNConfig(CitingConfig):
                 raise ValueError(f"{key} names {unknown[0]!r}, and graph.groups has {', '.join(groups)}")
         if taken := [name for name in groups if hasattr(nn.ModuleDict(), name)]:
             raise ValueError(f"a group cannot be called {taken[0]!r}, which PyTorch's modules use")
+        if self.chain_weight and not self.hops:
+            raise ValueError("chain_weight needs a graph, so set it to 0 with hops=0")
         matrices = sum(len(groups[g]) if g in fitted.per_relation else 1 for g in set(fitted.update_order))
         if self.hops * matrices * self.node_dim**2 > _MAX_PROJECTION_WEIGHTS:
             raise ValueError(f"the graph's projections may have at most {_MAX_PROJECTION_WEIGHTS:,} weights")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,10 +20,18 @@ from amgn.nn.masked import masked_max
 from amgn.nn.output import ReaderOutput, joint_loss, unbatch
 from amgn.readers.amgn.chain import explain
 from amgn.readers.amgn.config import AMGNConfig
+from amgn.readers.amgn.guidance import chain_loss
 from amgn.readers.amgn.reasoning import Attention, Reasoning
 from amgn.readers.base import finite
 from amgn.readers.decoding import decode
 from amgn.readers.joint import JointReader
+
+
+class GuidedOutput(NamedTuple):
+    """What a training pass gives when the attention has a loss of its own."""
+
+    logits: ReaderOutput
+    chain_loss: Tensor  # (B,)
 
 
 class AMGNReader(JointReader):
@@ -42,7 +51,7 @@ class AMGNReader(JointReader):
         if self.flow_back:
             nn.init.zeros_(self.flow_back.weight)  # Training starts from the model without it.
 
-    def forward(self, batch: Batch, trace: list[Tensor] | None = None) -> ReaderOutput:
+    def forward(self, batch: Batch, trace: list[Tensor] | None = None) -> Any:
         """Read a batch of questions.
 
         Args:
@@ -50,8 +59,11 @@ class AMGNReader(JointReader):
             trace: Receives what `reasoning.attention` needs to give the graph's weights.
 
         Returns:
-            The logits of the answer and of the sentences.
+            The logits of the answer and of the sentences, as a `ReaderOutput`. With `chain_weight` and no
+            `trace`, a `GuidedOutput`.
         """
+        guided = trace is None and self.config.chain_weight > 0
+        trace = [] if trace is None else trace
         states, context, question, question_mask = self.encode(batch)
         spans = span_mask(batch.spans, states.shape[1])
         question = masked_max(question, question_mask)
@@ -60,10 +72,19 @@ class AMGNReader(JointReader):
         if self.flow_back:  # A token gets the sum over the nodes that cover it.
             context = context + spans.mT.to(context.dtype) @ self.flow_back(nodes)
         support = self.support_head(nodes[:, batch.slots["sentence"]])[..., 0]
-        return self.cite_and_answer(batch, states, context, support)
+        logits = self.cite_and_answer(batch, states, context, support)
+        if not guided:
+            return logits
+        # This reads parameters, which ZeRO gathers only during a forward pass, so `loss` cannot do it.
+        first_hop: Any = self.reasoning.hops[0]
+        weights = (update.weights for update in self.reasoning.attention(trace[:1], batch.edges))
+        updates = zip(weights, first_hop.updates.links(batch.edges), strict=True)
+        return GuidedOutput(logits, chain_loss(updates, batch))
 
-    def loss(self, output: ReaderOutput, batch: Batch) -> Tensor:
-        """Each question's loss, (B,): the answer's, and the weighted loss of its sentences."""
+    def loss(self, output: ReaderOutput | GuidedOutput, batch: Batch) -> Tensor:
+        """Each question's loss, (B,): the answer's, and the weighted losses of its sentences and chain."""
+        if isinstance(output, GuidedOutput):
+            return self.loss(output.logits, batch) + self.config.chain_weight * output.chain_loss
         return joint_loss(output, batch, self.config.support_weight)
 
     def read(self, rows: Sequence[Features]) -> list[tuple[ReaderOutput, Callable[[], list[Attention]]]]:

@@ -102,6 +102,12 @@ class Updates(nn.ModuleDict):
                     nodes = update(nodes, edges[plane])
         return nodes
 
+    def links(self, edges: Tensor) -> Iterator[Tensor]:
+        """Yield which links each update has, as (B, N, N) booleans."""
+        for name, plane in self._order:
+            update: Any = self[name]
+            yield edges[plane] & sum(1 << bit for bit in update.relations) != 0
+
     def attention_weights(self, nodes: Tensor, edges: Tensor) -> Iterator[tuple[str, Tensor]]:
         """Yield each update's group and its (B, R, N, N) alpha, for the same arguments as `forward`."""
         for position, (name, plane) in enumerate(self._order, 1):

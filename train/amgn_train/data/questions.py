@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from amgn.data.example import Convention, Example
+from amgn.data.example import Convention, Example, Paragraph
 from amgn.data.files import read
 from amgn.data.records import parse_labelled
 
@@ -31,6 +31,8 @@ class Questions:
         self._limit, self._unique_ids = limit, unique_ids
         digest = hashlib.sha256()
         self._count = self.most_gold = 0
+        self.has_unanswerable = False
+        self.borrowed: Mapping[int, tuple[Paragraph, ...]] = {}  # What `BorrowingQuestions` add, by position.
         self.conventions: set[Convention] = set()
         self.mislabelled: list[str] = []  # Sources with supporting facts, none of which names a paragraph.
         for source in self._sources:
@@ -40,6 +42,7 @@ class Questions:
                 self._count += 1
                 most_gold = max(most_gold, len(example.distinct(example.gold())))
                 has_facts |= example.has_facts
+                self.has_unanswerable |= bool(example.labels and example.labels.is_unanswerable)
                 self.conventions.add(example.convention)
             self.most_gold = max(self.most_gold, most_gold)
             if has_facts and not most_gold:
