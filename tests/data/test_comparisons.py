@@ -145,6 +145,8 @@ def _readings(title, *sentences):
         ("Ulm", ["Ulm is a town.", "The population was 4,905 at the 2010 census."], {"inhabitants": (4905,)}),
         ("Ulm", ["Ulm is a town.", "Its metropolitan area has a population of 90,000."], {}),
         ("Ulm", ["Ulm is a hotel.", "It lies below the summit at a height of 2,650 m."], {}),
+        ("Ulm", ["Ulm is a hotel.", "It has a lamp, stretching over four stories."], {}),
+        ("Ulm", ["Ulm is a landmark 47-storey hotel."], {"floors": (47,)}),
         ("Ulm", ["Ulm is a river, 135 mi (217 km) long."], {}),
         ("Ulm", ["Ulm is a river in Idaho, 135 mi (217 km) long."], {"shorter": (135,)}),
     ],

@@ -207,7 +207,11 @@ MEASURES = (
     _counted(
         "floors",
         _TOWERS,
-        partial(_count, r"#[- ](?:stor(?:e?y|ies|eys)|floors?)\b", r"garage|podium|\btwo\b"),
+        partial(
+            _count,
+            r"\b(?:has|with|stands|is|an?|and) (?:[a-z]+ )?#[- ](?:stor(?:e?y|ies|eys)|floors?)\b",
+            r"garage|podium|\btwo\b",
+        ),
     ),
     _counted("acts", "opera", partial(_count, r"\bin # acts?\b", r"originally")),
     _counted(
