@@ -42,6 +42,10 @@ def test_it_is_the_nll_of_the_gold_links_and_of_keeping_off_the_stray_ones():
 
 def test_a_question_has_the_same_loss_in_any_batch_and_training_lowers_it():
     reader, rows = samples.reader(load_recipe("tiny", GUIDED)).eval(), samples.features(*GUIDED)[:4]
+    # As ZeRO-3 does.
+    reader.reasoning.register_forward_pre_hook(
+        lambda _, args: tuple(a[:] if type(a) is list else a for a in args)
+    )
     batch = reader.collate(rows, samples.CPU)
     before = reader(batch)
     alone = [reader(reader.collate([row], samples.CPU)).chain_loss.item() for row in rows]

@@ -68,7 +68,8 @@ class AMGNReader(JointReader):
         spans = span_mask(batch.spans, states.shape[1])
         question = masked_max(question, question_mask)
         nodes = self.pooling(context, spans)
-        nodes = self.reasoning(nodes, spans.any(-1), question, batch.edges, batch.slots, trace)
+        # By keyword, because ZeRO hands a module copies of its positional lists.
+        nodes = self.reasoning(nodes, spans.any(-1), question, batch.edges, batch.slots, trace=trace)
         if self.flow_back:  # A token gets the sum over the nodes that cover it.
             context = context + spans.mT.to(context.dtype) @ self.flow_back(nodes)
         support = self.support_head(nodes[:, batch.slots["sentence"]])[..., 0]
