@@ -72,7 +72,7 @@ def merge_adapters(model: nn.Module) -> None:
             layer: Any = module
             base, narrow, wide = layer.get_base_layer(), layer.lora_A["default"], layer.lora_B["default"]
             # peft's own merge passes over the weight four times.
-            base.weight.data = torch.addmm(base.weight, wide.weight, narrow.weight, alpha=_SCALE)
+            base.weight.addmm_(wide.weight, narrow.weight, alpha=_SCALE)
             model.set_submodule(name, base)
 
 

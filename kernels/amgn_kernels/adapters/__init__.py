@@ -158,9 +158,15 @@ def _select(layer: nn.Module) -> Forward:
     raise NotCovered("it looks like graph attention, but no adapter knows it; see register_adapter")
 
 
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Asked outside the trace, within which torch 2.11 says yes under torch.compile too."""
+    return torch.compiler.is_exporting()
+
+
 def _check_context() -> None:
     """A saved graph should run without this package, and the kernels have no rules for torch.func."""
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if _is_exporting() or torch.jit.is_tracing():
         raise NotCovered("it is being exported or traced")
     if is_transformed():
         raise NotCovered("it is under torch.func or forward-mode differentiation")
