@@ -71,8 +71,8 @@ def merge_adapters(model: nn.Module) -> None:
         if hasattr(module, "lora_A"):
             layer: Any = module
             base, narrow, wide = layer.get_base_layer(), layer.lora_A["default"], layer.lora_B["default"]
-            # peft's own merge passes over the weight four times.
-            base.weight.addmm_(wide.weight, narrow.weight, alpha=_SCALE)
+            # peft's own merge is slower: it writes into the mapped file's pages, which must each be copied.
+            base.weight.data = torch.addmm(base.weight, wide.weight, narrow.weight, alpha=_SCALE)
             model.set_submodule(name, base)
 
 
