@@ -37,6 +37,7 @@ _BEAM = 10  # First paragraphs that are followed up, which keeps the cost linear
 _CLUE_SCALE = 1 / 40
 _LOGIT_SCALE = 0.3  # A re-ranker's logits are far surer than they should be of a second hop.
 _NEVER = -1e9
+_CERTAIN = 0.9999
 
 
 class Reading(NamedTuple):
@@ -129,11 +130,17 @@ class TwoHopSelector(Selector):
 
     @torch.inference_mode()
     def select(self, encode: PairEncoder, examples: Sequence[Example]) -> list[Selection]:
-        # Its certainty was learnt where the right pair is always there, which a search cannot promise.
         return [
-            choose(pairs, self.config.top_k, 1 if example.retrieved else self.config.coverage)
+            choose(pairs, self.config.top_k, self._coverage(example))
             for example, pairs in zip(examples, self.score_pairs(encode, examples), strict=True)
         ]
+
+    def _coverage(self, example: Example) -> float:
+        if not example.retrieved:
+            return self.config.coverage
+        # Its certainty was learnt where the right pair is always there, which a search cannot promise. But
+        # where the search's priors agree with it, a third paragraph only misleads a reader of two hops.
+        return max(self.config.coverage, _CERTAIN) if example.priors and self.config.top_k <= 3 else 1
 
     @torch.inference_mode()
     def score_pairs(

@@ -64,6 +64,17 @@ def test_a_searchs_priors_are_added_to_the_logits(selector, encode, seed):
     )
 
 
+@pytest.mark.parametrize(("top_k", "prior", "count"), [(3, 30.0, 2), (3, 6.0, 3), (4, 30.0, 4)])
+def test_a_search_spares_a_two_hop_reader_the_third_paragraph_only_if_certain(encode, top_k, prior, count):
+    settings = ["selector.kind=two-hop", "selector.coverage=0.5", f"selector.top_k={top_k}"]
+    example = samples.examples()[0]
+    slots = range(len(example.paragraphs))
+    priors = [[prior * (i + j == 1) for j in slots] for i in slots]
+    asked = replace(example, retrieved=True, priors=priors)
+    (chosen,) = samples.selector(load_recipe("tiny", settings)).eval().select(encode, [asked])
+    assert len(chosen.paragraphs) == count
+
+
 def test_padding_changes_no_loss(selector, encode):
     examples, counts = samples.examples()[:4], [4, 1, 2, 3]
 
