@@ -19,7 +19,11 @@ def dual(function):
     [
         (lambda f: f(X), (False, False)),
         (lambda f: make_fx(f)(X), (True, False)),
-        (lambda f: torch.jit.trace(f, X, check_trace=False), (True, False)),
+        pytest.param(
+            lambda f: torch.jit.trace(f, X, check_trace=False),
+            (True, False),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 removed it"),
+        ),
         (lambda f: torch.func.grad(f)(X), (True, True)),
         (dual, (False, True)),
     ],
