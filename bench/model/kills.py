@@ -11,6 +11,8 @@ from pathlib import Path
 from amgn.commands.index import index_documents
 from amgn.retrieval import Collection
 
+_BEYOND = 1.25  # Runs vary in length, and the kills must reach past the commit.
+
 
 def _write(path: Path, word: str, passages: int) -> set[str]:
     texts = {f"The {word} pump {n}." for n in range(passages)}
@@ -59,7 +61,7 @@ def outcomes(folder: Path, passages: int, kills: int) -> Counter[str]:
     seconds, found = _run(documents, Path(shutil.copytree(previous, out)), None), Counter[str]()
     for kill in range(kills):
         shutil.rmtree(out)
-        _run(documents, Path(shutil.copytree(previous, out)), seconds * kill / kills)
+        _run(documents, Path(shutil.copytree(previous, out)), _BEYOND * seconds * kill / kills)
         found[state()] += 1
         index_documents([documents], out)
         assert state() == "new"

@@ -20,6 +20,7 @@ from amgn.errors import UserError, exit_on_user_error
 from amgn.explain.explanation import Explanation
 from amgn.pipeline import windows
 from amgn.readers.amgn import chain
+from amgn.retrieval.passages import PassageParagraph
 from amgn.saving import checkpoint
 from amgn.saving.locate import STARTER
 from amgn.utils.progress import progress
@@ -95,10 +96,12 @@ def ask_pooled(
             gold = {example.paragraphs[i].display_title for i in example.gold()}
             rows.append({key: scores[key] for key in ("answer EM", "answer F1", "right", "confidence")})
             if example.has_facts:
-                rows[-1]["gold titles among the candidates"] = gold <= {
-                    p.title for p in candidates.paragraphs
-                }
-                rows[-1]["gold titles selected"] = gold <= set(prediction.paragraphs)
+                # A passage's title also has the name of its file.
+                titles = [
+                    p.passage.headings[0] for p in candidates.paragraphs if isinstance(p, PassageParagraph)
+                ]
+                rows[-1]["gold titles among the candidates"] = gold <= set(titles)
+                rows[-1]["gold titles selected"] = gold <= {titles[i] for i in prediction.paragraph_indices}
     print_figures(f"{model}, over {len(paragraphs):,} paragraphs", rows)
 
 
