@@ -51,7 +51,7 @@ def test_the_quality_report_scores_a_corpus_beside_the_distractor_setting(model,
     Collection.from_texts(gold, titles=gold).save(tmp_path)
     scores.main([samples.TRAIN, str(model), "--limit", "2", "--corpus", str(tmp_path)])
     printed = capsys.readouterr().out
-    assert "2 hops over 2 passages: 1 questions" in printed and "best 50 for 100.0%" in printed
+    assert "3 hops over 2 passages: 1 questions" in printed and "best 50 for 100.0%" in printed
     assert len(re.findall(r"gold among the candidates +100\.0", printed)) == 2
 
 
