@@ -36,7 +36,7 @@ def choose_paragraphs(
 
     A question that has borrowed paragraphs reads a random number of them. The share `recipe.withhold` of the
     questions read distractors in place of their gold paragraphs. Either way, the number of paragraphs says
-    nothing of whether they hold the answer.
+    nothing of which of a data set's questions can be answered.
     """
     cached = preparation.cache.find(key)
     if all(ranks.gather(cached is not None)) and cached is not None:
