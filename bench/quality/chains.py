@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from itertools import pairwise
 
+import torch
+
 from amgn.data.example import Example
-from amgn.features.nodes import Nodes
 from amgn.prediction import Quote
 from amgn.readers.amgn.chain import GraphExplanation
-from amgn.readers.amgn.links import Links, first_hop_links
+from amgn.readers.amgn.links import first_hop_links
 from amgn.readers.amgn.search import find_walks
 
 
@@ -20,20 +21,24 @@ def _covers(example: Example, sentences: Iterable[Quote]) -> bool:
     )
 
 
-def _crossings(example: Example, nodes: Nodes, links: Links) -> dict[str, float]:
-    """The most attention on a link between two gold paragraphs' facts, and on one to or from a distractor."""
+def _crossings(example: Example, explanation: GraphExplanation) -> dict[str, float]:
+    """A node's mean attention across to another paragraph's facts, and across to or from a distractor.
+
+    It is over the first hop's nodes that have such links, and could also attend within their own paragraph.
+    """
     assert example.labels
-    gold, facts = set(example.gold()), example.labels.facts
-    weights: dict[str, float] = {}
-    for pair, link in links.items():
-        ends = [place for node in pair if (place := nodes.places[node])]
-        if len(paragraphs := {place["paragraph"] for place in ends}) < 2:
-            continue
-        cited = all(example.paragraphs[end["paragraph"]].cite(end["sentence"]) in facts for end in ends)
-        if cited or not paragraphs <= gold:
-            name = "heaviest gold link" if cited else "heaviest stray link"
-            weights[name] = max(weights.get(name, 0.0), link.weight)
-    return weights
+    nodes, facts = explanation.nodes, example.labels.facts
+    places = [*nodes.entities, *nodes.sentences]
+    homes = torch.tensor([place["paragraph"] for place in places])
+    cited = torch.tensor([example.paragraphs[p["paragraph"]].cite(p["sentence"]) in facts for p in places])
+    needed, across = torch.isin(homes, torch.tensor(example.gold())), homes[:, None] != homes
+    weights = torch.stack([layer.weights for layer in explanation.attention if layer.hop == 0])
+    weights, figures = weights[:, : len(places), : len(places)], {}
+    for name, wanted in {"gold": cited[:, None] & cited, "stray": ~(needed[:, None] & needed)}.items():
+        shares = (weights * (across & wanted)).sum(-1)
+        if (counted := (shares > 0) & ((weights * ~across).sum(-1) > 0)).any():
+            figures[f"attention on {name} links"] = float(shares[counted].mean())
+    return figures
 
 
 def chain_figures(example: Example, explanation: GraphExplanation) -> dict[str, float]:
@@ -65,5 +70,5 @@ def chain_figures(example: Example, explanation: GraphExplanation) -> dict[str, 
     ]
     if crossing:
         figures["crossing under 0.1"] = min(crossing) < 0.1
-    kind, crossings = example.labels.type or "all", _crossings(example, nodes, links)
+    kind, crossings = example.labels.type or "all", _crossings(example, explanation)
     return {f"{kind}: {name}": float(figure) for name, figure in (figures | crossings).items()}
