@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+from importlib.resources import files
 from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +14,10 @@ from typing import Any, NamedTuple
 import pytest
 
 from amgn_kernels.bench.results import Results
+from amgn_kernels.bench.timing import interleave
 
 _PARAGRAPHS = 10_000
+_QUESTION = "At which port does the river of Paris reach the sea?"
 
 
 class Finished(NamedTuple):
@@ -73,6 +76,22 @@ def test_predict(benchmark: Any, results: Results, data: str, model: list[object
     _record(results, f"predict, {len(records)} questions, joint F1 {100 * scores['joint_f1']:.1f}", finished)
     results.at_least("amgn predict, questions per second", len(records) / finished.seconds, 2)
     results.at_most("amgn predict, MB", finished.peak_mb, 3000)
+
+
+@pytest.mark.usefixtures("data")
+def test_one_question(benchmark: Any, results: Results, model: list[object]) -> None:
+    """Over the bundled notes: as a command, where start-up is nearly all, and through a loaded pipeline."""
+    from amgn import Pipeline
+
+    notes = Path(str(files("amgn") / "sample/notes"))
+    runs = benchmark.pedantic(lambda: [_amgn("ask", _QUESTION, notes, "--json", *model) for _ in range(3)])
+    pipeline = Pipeline.from_pretrained(str(model[-1]) if model else None)
+    assert json.loads(runs[0].output)["answer"] == pipeline.ask(_QUESTION, notes).answer
+    _record(results, "ask, the bundled notes", sorted(runs, key=lambda run: run.seconds)[1])
+    timing = interleave({"ask": lambda: pipeline.ask(_QUESTION, notes)})["ask"]
+    results.add(
+        "commands", command="the same through a loaded Pipeline", seconds=timing.ms / 1e3, peak_mb=None
+    )
 
 
 def test_ask(benchmark: Any, results: Results, data: str, model: list[object], tmp_path: Path) -> None:

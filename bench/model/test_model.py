@@ -173,4 +173,4 @@ def test_prediction(benchmark: Any, results: Results, rehearse: bool, request: p
     stages = split_prediction(pipeline.selector, reader, runs["whole"])
     dtype = " and ".join(dict.fromkeys(pipeline.precisions))
     columns = {"work": "prediction", "recipe": name, "questions": len(examples), "dtype": dtype}
-    _record(results, runs, timings, stages, **columns, error=error)
+    _record(results, runs, timings, stages, steps=1, **columns, error=error)

@@ -23,7 +23,7 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def packed_product(weight: Tensor, bias: Tensor | None, *, gelu: bool = False) -> Callable[[Tensor], Tensor]:
     """Pack an (O, I) weight once. Returns its linear layer for (..., I) inputs, with any GELU fused."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-    after = ("gelu", [], "none") if gelu else ("none", [], "")
+    after: tuple[str, list[float], str] = ("gelu", [], "none") if gelu else ("none", [], "")
     return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, *after)
 
 

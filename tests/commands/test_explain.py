@@ -25,9 +25,14 @@ def pipeline(model):
 
 
 def test_the_page_shows_the_prediction_and_the_real_weights(amgn_command, model, pipeline, tmp_path):
-    amgn_command("explain", samples.TRAIN, "--id", "train-2", "--out", tmp_path / "a.html", "--model", model)
-    page, (shown,) = Page((tmp_path / "a.html").read_text()), pipeline.explain(samples.examples()[1:2])
-    prediction = shown.prediction
+    # What so small a model answers differs between processors, so any span that has a linked chain will do.
+    explanations = (pipeline.explain([example])[0] for example in samples.examples())
+    shown = next(
+        e for e in explanations if e.prediction.source and any(step.relation for step in e.prediction.chain)
+    )
+    prediction, out = shown.prediction, tmp_path / "a.html"
+    amgn_command("explain", samples.TRAIN, "--id", prediction.id, "--out", out, "--model", model)
+    page = Page(out.read_text())
     assert page.texts("h1") == [shown.example.question]
     assert page.texts("bdi", "fact") == [evidence.text for evidence in prediction.evidence]
     assert page.texts("mark")[0] == prediction.answer
