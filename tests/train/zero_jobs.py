@@ -56,6 +56,7 @@ CONFIGURATIONS = {
         )
     ],
     "wide schema": ["deepspeed_config={folder}/deepspeed.json", *samples.WIDE_SCHEMA],
+    "attention loss": ["zero_stage=3", "reader.chain_weight=0.5", "reader.abstain=true"],
     "bf16-wide": ["zero_stage=1", "precision=bf16", *samples.WIDE_SCHEMA],
     "own json": ["deepspeed_config={folder}/deepspeed.json"],
 }
