@@ -114,7 +114,7 @@ def _plot(rows: list[Row], path: Path) -> None:
             panel.grid(alpha=0.3)
             if name_of_pass == "forward+backward":
                 panel.set_xlabel(AXES[axis])
-        panels[0].set_ylabel(f"{name_of_pass}, ms a hop")
+        panels[0].set_ylabel(f"{name_of_pass}, ms for one hop")
     figure.legend(*grid[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=8, frameon=False)
     figure.suptitle(f"{rows[0]['hardware']}, {centre['dtype']}; lower is better")
     with atomic_path(path) as partial:

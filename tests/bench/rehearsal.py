@@ -28,7 +28,7 @@ def rehearse(folder):
     # Unoptimised and without the CUDA library, because this tests the steps and the full build is slow.
     environment = os.environ | {
         "AMGN_CXXFLAGS": "-O0",
-        "AMGN_LIBRARIES": f"portable,{cpp.instruction_set()}",
+        "AMGN_LIBRARIES": ",".join({"portable", *cpp.instruction_sets()}),
         "PYTHONPATH": "",
     }
     command = ["make", "gpu-check", f"PYTHON={python}", "VENV=.venv", f"ARGS=--rehearse --results {results}"]
