@@ -15,7 +15,7 @@ from amgn_kernels.bench.timing import DEVICE, interleave, peak_megabytes
 from amgn_kernels.bench.workloads import BenchCase, Hop
 
 AXES: dict[str, list[Any]] = {
-    "graphs": [1, 8, 32, 1024],
+    "graphs": [1, 8, 32, 1024 if DEVICE.type == "cuda" else 256],  # On a CPU, 1024 takes over 8 minutes.
     "nodes": [16, 256, 512],
     "dim": [64, 1024],
     "density": ["0.1", "0.3", "1.0"],

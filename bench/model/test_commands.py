@@ -78,22 +78,6 @@ def test_predict(benchmark: Any, results: Results, data: str, model: list[object
     results.at_most("amgn predict, MB", finished.peak_mb, 3000)
 
 
-@pytest.mark.usefixtures("data")
-def test_one_question(benchmark: Any, results: Results, model: list[object]) -> None:
-    """Over the bundled notes: as a command, where start-up is nearly all, and through a loaded pipeline."""
-    from amgn import Pipeline
-
-    notes = Path(str(files("amgn") / "sample/notes"))
-    runs = benchmark.pedantic(lambda: [_amgn("ask", _QUESTION, notes, "--json", *model) for _ in range(3)])
-    pipeline = Pipeline.from_pretrained(str(model[-1]) if model else None)
-    assert json.loads(runs[0].output)["answer"] == pipeline.ask(_QUESTION, notes).answer
-    _record(results, "ask, the bundled notes", sorted(runs, key=lambda run: run.seconds)[1])
-    timing = interleave({"ask": lambda: pipeline.ask(_QUESTION, notes)})["ask"]
-    results.add(
-        "commands", command="the same through a loaded Pipeline", seconds=timing.ms / 1e3, peak_mb=None
-    )
-
-
 def test_ask(benchmark: Any, results: Results, data: str, model: list[object], tmp_path: Path) -> None:
     from amgn.data.files import read
     from amgn.data.records import parse_unlabelled
@@ -108,3 +92,20 @@ def test_ask(benchmark: Any, results: Results, data: str, model: list[object], t
     assert json.loads(finished.output)["evidence"]
     _record(results, f"ask, {_PARAGRAPHS:,} paragraphs", finished)
     results.at_most("amgn ask, seconds", finished.seconds, 30)
+
+
+# Last, because a child's peak memory counts this process's, which here loads a model.
+@pytest.mark.usefixtures("data")
+def test_one_question(benchmark: Any, results: Results, model: list[object]) -> None:
+    """Over the bundled notes: as a command, where start-up is nearly all, and through a loaded pipeline."""
+    from amgn import Pipeline
+
+    notes = Path(str(files("amgn") / "sample/notes"))
+    runs = benchmark.pedantic(lambda: [_amgn("ask", _QUESTION, notes, "--json", *model) for _ in range(3)])
+    pipeline = Pipeline.from_pretrained(str(model[-1]) if model else None)
+    assert json.loads(runs[0].output)["answer"] == pipeline.ask(_QUESTION, notes).answer
+    _record(results, "ask, the bundled notes", sorted(runs, key=lambda run: run.seconds)[1])
+    timing = interleave({"ask": lambda: pipeline.ask(_QUESTION, notes)})["ask"]
+    results.add(
+        "commands", command="the same through a loaded Pipeline", seconds=timing.ms / 1e3, peak_mb=None
+    )
