@@ -25,9 +25,7 @@ Data = Annotated[
 ]
 Model = Annotated[
     str | None,
-    typer.Option(
-        help="The --out folder of amgn-train, or its name on the hub. The starter model by default."
-    ),
+    typer.Option(help="@starter (the default), @fast, the --out folder of amgn-train, or a name on the hub."),
 ]
 Precision = Annotated[str, typer.Option(help="The encoders' arithmetic: auto, fp32, bf16, fp16 or int8.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Self
@@ -23,7 +24,8 @@ from amgn.nn.precision import resolve, set_precision
 from amgn.prediction import Prediction
 from amgn.readers import reader_type
 from amgn.readers.base import Answerer, Reader
-from amgn.readers.decoding import or_not_found
+from amgn.readers.decoding import or_not_found, with_ruling
+from amgn.readers.judge import Judge
 from amgn.retrieval import Collection, Retriever
 from amgn.retrieval.documents.files import Source
 from amgn.retrieval.hops import MAX_HOPS, retrieve
@@ -32,6 +34,7 @@ from amgn.saving.locate import locate
 from amgn.saving.model_config import ModelConfig
 from amgn.selectors import SELECTORS, Selector
 from amgn.text.hub_tagger import HubTagger
+from amgn.utils.pretrained import fetch_weights
 
 Paragraphs = Sequence[tuple[str, Sequence[str]]]
 Documents = Retriever | Source | Iterable[Source]
@@ -49,6 +52,7 @@ class Pipeline:
     answer: Answerer
     device: torch.device
     precisions: tuple[str, ...] = ("fp32", "fp32")  # Of the selector's encoder and the reader's.
+    judge: Callable[[], Judge] | None = None  # Loads it once, when a question first needs it.
 
     @classmethod
     def from_pretrained(
@@ -57,9 +61,10 @@ class Pipeline:
         device: str | torch.device | None = None,
         precision: str = "auto",
     ) -> Self:
-        """Load the output of `amgn-train` from a folder or the hub, or else the starter model.
+        """Load the output of `amgn-train` from a folder or the hub, or else "@starter" or "@fast".
 
-        It goes onto a GPU if there is one. `precision` is the encoders': auto, fp32, bf16, fp16 or int8.
+        The default is "@starter". It goes onto a GPU if there is one. `precision` is the encoders':
+        auto, fp32, bf16, fp16 or int8.
         """
         folder = locate(folder)
         config = checkpoint.load_config(folder)
@@ -80,7 +85,12 @@ class Pipeline:
             load_tokenizer(folder / "selector").backend_tokenizer, config.selector.max_length
         )
         answer = reader.answerer(load_tokenizer(folder / "reader").backend_tokenizer)
-        return cls(config, selector, encode, reader, answer, device, precisions)
+        judge = config.judge and cache(
+            partial(_load_judge, folder.absolute(), config.judge, device, precision)
+        )
+        if config.judge and config.judge.adapter_rank:
+            fetch_weights(config.judge.encoder)
+        return cls(config, selector, encode, reader, answer, device, precisions, judge)
 
     def __call__(self, question: str, paragraphs: Paragraphs) -> Prediction:
         """Answer from (title, sentences) pairs."""
@@ -155,6 +165,7 @@ class Pipeline:
             found = self.answer(
                 asked, selections or self.selector.select(self.encode_pair, asked), batch_size
             )
+            found = self._judged(found)
         except FloatingPointError as error:
             cause = "use another precision" if "fp16" in self.precisions else "its weights are damaged"
             raise UserError(f"{error}; {cause}") from None
@@ -166,16 +177,35 @@ class Pipeline:
             for explanation, example in zip(found, examples, strict=True)
         ]
 
+    def _judged(self, found: list[Explanation]) -> list[Explanation]:
+        """The same, with each yes or no as the judge has it."""
+        said = {at: e.prediction for at, e in enumerate(found) if e.prediction.is_yes_or_no}
+        if not (self.judge and said):
+            return found
+        judge = self.judge()
+        cases = [judge.case(found[at].example, prediction.cited_indices) for at, prediction in said.items()]
+        for (at, prediction), yes in zip(said.items(), judge.weigh(cases), strict=True):
+            found[at] = replace(found[at], prediction=with_ruling(prediction, yes, self.reader.config))
+        return found
+
     def select(self, examples: Sequence[Example]) -> list[Selection]:
         return self.selector.select(self.encode_pair, list(map(recase, examples)))
 
 
-def for_prediction(module: Selector | Reader, device: torch.device, precision: str = "auto") -> None:
+def _load_judge(folder: Path, config: EncoderConfig, device: torch.device, precision: str) -> Judge:
+    tokenizer = load_tokenizer(folder / "judge").backend_tokenizer
+    judge = Judge(config, checkpoint.load_architecture(folder / "judge"), tokenizer, pretrained=False)
+    checkpoint.load_weights(judge, folder / checkpoint.WEIGHTS, "judge.")
+    for_prediction(judge, device, precision)
+    return judge
+
+
+def for_prediction(module: Selector | Reader | Judge, device: torch.device, precision: str = "auto") -> None:
     """Make a trained module predict as fast as it can, in place. Training ranks distractors with it too."""
     merge_adapters(module)
     module.to(device).eval()
     if device.type == "cpu":
-        skip_padding(module.pretrained()[0], first_token_only=isinstance(module, Selector))
+        skip_padding(module.pretrained()[0], first_token_only=not isinstance(module, Reader))
     set_precision(module.pretrained()[0], resolve(precision, module.config, device))
 
 

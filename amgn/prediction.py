@@ -35,9 +35,8 @@ class Step(Quote):
     kind: str  # "answer", or a kind of node such as "entity" or "sentence".
     weight: float | None  # Of the step to here, from 0 to 1. None at the start of a walk.
     question: str | None = None  # The sub-question that this answers.
-    relation: str | None = None  # The graph's relation that carries most of `weight`.
-    # An uncited node that lies between the step before and this one. `weight` is then of the link from it.
-    via: "Step | None" = None
+    # The graph's relation that carries most of `weight`, or "a + b" for two links in a row.
+    relation: str | None = None
 
 
 @dataclass(frozen=True)
@@ -56,3 +55,13 @@ class Prediction:
     # False if the model says that the paragraphs hold no answer. Then `answer` is "", and nothing is cited.
     found: bool = True
     no_answer_probability: float = 0.0  # The model's own, before calibration. Zero if it cannot abstain.
+
+    @property
+    def is_yes_or_no(self) -> bool:
+        """Whether the answer is one of those words, and is not quoted from the text."""
+        return self.source is None and self.answer in ("yes", "no")
+
+    @property
+    def cited_indices(self) -> tuple[int, ...]:
+        """The paragraphs that have evidence, by their indices. If none has, those that were read."""
+        return tuple(dict.fromkeys(e.paragraph for e in self.evidence)) or self.paragraph_indices

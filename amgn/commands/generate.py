@@ -1,7 +1,6 @@
 """`amgn generate`: comparison questions for training, in HotpotQA's layout."""
 
 import json
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -15,6 +14,7 @@ from amgn.data.files import read
 from amgn.data.records import parse_unlabelled
 from amgn.errors import UserError
 from amgn.utils.atomic import atomic_path, refuse_to_replace
+from amgn.utils.command import note
 
 _PROVENANCE = "model-labelled, by the rules of amgn generate"
 _DISTRACTORS = 2
@@ -84,9 +84,6 @@ def generate_file(sources: Sequence[str], out: Path, count: int, seed: int) -> N
             )
         file.write("]\n")
     made = ", ".join(f"{topics[topic]:,} {topic}" for topic in TOPICS)
-    print(
-        f"wrote {topics.total():,} model-labelled questions: {made}",
-        file=sys.stderr,
-    )
+    note(f"wrote {topics.total():,} model-labelled questions: {made}")
     if topics.total() < count:
-        print(f"note: these paragraphs give fewer than the {count:,} that were asked for", file=sys.stderr)
+        note(f"note: these paragraphs give fewer than the {count:,} that were asked for")

@@ -34,7 +34,8 @@ def lacks_answer(example: Example, chosen: Sequence[int]) -> bool:
     return bool(example.labels and example.labels.is_unanswerable)
 
 
-def _is_yes_or_no(labels: Labels) -> bool:
+def is_yes_or_no(labels: Labels) -> bool:
+    """Whether the right answer is one of those two words."""
     return labels.answer.strip().lower() in ANSWER_TYPES[1:]
 
 
@@ -50,7 +51,7 @@ def likeliest_fact(question: str, labels: Labels, paragraph: Paragraph) -> tuple
     asked, merits = stems(question), {}
     for index, (start, end) in spans.items():
         sentence = text[start:end]
-        if found := {True} if _is_yes_or_no(labels) else _matches(labels, sentence):
+        if found := {True} if is_yes_or_no(labels) else _matches(labels, sentence):
             merits[index] = max(found), len(asked & stems(sentence))
     return (paragraph.cite(max(merits, key=merits.__getitem__)),) if merits else ()
 
@@ -64,7 +65,7 @@ def answer_paragraphs(example: Example) -> list[int]:
     labels = example.labels
     if not labels or labels.facts:
         return example.gold()
-    if _is_yes_or_no(labels):
+    if is_yes_or_no(labels):
         return example.readable()
     found = {
         (index, whole)
@@ -92,7 +93,7 @@ def without_gold(example: Example, chosen: Sequence[int]) -> list[int]:
         return list(chosen)
 
     def could_answer(paragraph: Paragraph) -> bool:
-        if _is_yes_or_no(labels):
+        if is_yes_or_no(labels):
             return paragraph.display_title in titles
         return True in _matches(labels, paragraph.layout()[0])
 

@@ -77,9 +77,10 @@ def share(lengths: Sequence[int], budget: int) -> list[int]:
 
 
 class PairEncoder:
-    """Lays out `question, paragraphs` with the tokenizer's own special tokens."""
+    """Lays out `question, paragraphs`, or the other way round, with the tokenizer's own special tokens."""
 
-    def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, max_length: int, *, question_last: bool = False) -> None:
+        self._question_sequence = int(question_last)
         self._tokenizer = Tokenizer.from_str(tokenizer.to_str())
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
@@ -153,7 +154,7 @@ class PairEncoder:
         for sequence, token, type_id in self._slots:
             if sequence is None:
                 ids.append(token)
-            elif sequence == 0:
+            elif sequence == self._question_sequence:
                 question_range = range(len(ids), len(ids) + len(asked))
                 ids += asked
             else:

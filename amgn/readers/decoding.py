@@ -61,6 +61,13 @@ def decode(
     )
 
 
+def with_ruling(prediction: Prediction, yes: float, config: ReaderConfig) -> Prediction:
+    """The same prediction, with the answer and the confidence that a judge's probability of `yes` gives."""
+    curve = config.calibration.yes_no if isinstance(config, CitingConfig) else None
+    answer = "yes" if yes > 0.5 else "no"
+    return replace(prediction, answer=answer, confidence=calibrated(max(yes, 1 - yes), curve))
+
+
 def or_not_found(prediction: Prediction, config: ReaderConfig) -> Prediction:
     """The same prediction, or "not found" if its reader doubts enough that the paragraphs hold an answer."""
     if not isinstance(config, CitingConfig) or prediction.no_answer_probability <= config.no_answer_threshold:

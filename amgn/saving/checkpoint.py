@@ -2,8 +2,8 @@
 
 config.json                  format version, `ModelConfig` and the graph's schema; written last, so it
                              marks a whole model
-model.safetensors            "selector.*" and "reader.*"
-selector/, reader/           each encoder's Hugging Face configuration and tokenizer
+model.safetensors            "selector.*", "reader.*" and any "judge.*"
+selector/, reader/, judge/   each encoder's Hugging Face configuration and tokenizer
 
 A safetensors file's metadata has its own checksum, and a model's also has those of its tokenizers.
 """
@@ -23,7 +23,7 @@ from amgn.config import describe
 from amgn.errors import UserError
 from amgn.graph.schema import Schema
 from amgn.nn.lora import saved_state
-from amgn.saving.locate import MODEL_FILES
+from amgn.saving.locate import model_files
 from amgn.saving.model_config import ModelConfig
 from amgn.utils import pretrained
 from amgn.utils.atomic import atomic_path, write_text
@@ -37,7 +37,10 @@ WEIGHTS = "model.safetensors"
 
 _CHECKSUM = "checksum"
 _SCHEMA = "schema"
-_TOKENIZERS = ("selector/tokenizer.json", "reader/tokenizer.json")
+
+
+def _tokenizers(config: ModelConfig) -> list[str]:
+    return [f"{part}/tokenizer.json" for part in config.encoders]
 
 
 def _checksum(names: Iterable[str], get: Callable[[str], Tensor], metadata: Mapping[str, str]) -> str:
@@ -79,8 +82,8 @@ def stated_checksum(path: Path) -> str | None:
 
 
 def save_model(folder: Path, config: ModelConfig, weights: Mapping[str, Tensor]) -> None:
-    """Complete a folder that already holds selector/ and reader/."""
-    save_tensors(folder / WEIGHTS, weights, {name: checksum_file(folder / name) for name in _TOKENIZERS})
+    """Complete a folder that already holds each encoder's own."""
+    save_tensors(folder / WEIGHTS, weights, {n: checksum_file(folder / n) for n in _tokenizers(config)})
     save_config(folder, config)
 
 
@@ -94,10 +97,10 @@ def save_config(folder: Path, config: ModelConfig) -> None:
 def load_config(folder: Path) -> ModelConfig:
     """A model's settings, once all its parts are known to be there and whole."""
     config = _load_settings(folder)
-    if absent := [name for name in MODEL_FILES if not (folder / name).is_file()]:
+    if absent := [name for name in model_files(config.encoders) if not (folder / name).is_file()]:
         raise UserError(f"the model {folder} lacks {', '.join(absent)}")
     stated = verify_tensors(folder / WEIGHTS)
-    for name in _TOKENIZERS:
+    for name in _tokenizers(config):
         if name in stated and stated[name] != checksum_file(folder / name):
             raise UserError(f"{folder / name} is damaged, or is not the one that the model was trained with")
     return config
@@ -117,7 +120,7 @@ def _load_settings(folder: Path) -> ModelConfig:
         raise UserError(
             f"{folder} has format {version!r}, and this amgn reads up to {FORMAT_VERSION}. Upgrade amgn."
         )
-    if absent := [name for name in ModelConfig.model_fields if name not in settings]:
+    if absent := [name for name in ("selector", "graph", "reader") if name not in settings]:
         raise UserError(f"{path} is damaged: it has no settings for {', '.join(absent)}")
     trained = settings.pop(_SCHEMA, None)
     try:

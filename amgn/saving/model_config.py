@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, ValidationInfo
 
-from amgn.config import GraphConfig, ReaderConfig, SelectorConfig, Settings
+from amgn.config import EncoderConfig, GraphConfig, ReaderConfig, SelectorConfig, Settings
 from amgn.graph.schema import Schema
 from amgn.readers import DEFAULT_READER, READER_TYPES, reader_type
 
@@ -39,6 +39,13 @@ class ModelConfig(Settings):
     reader: Annotated[
         SerializeAsAny[ReaderConfig], BeforeValidator(_of_its_kind), AfterValidator(_for_its_graph)
     ] = Field(default_factory=lambda: _of_its_kind({}), validate_default=True)
+    judge: EncoderConfig | None = None  # Settles yes or no. Without one, the reader does.
+
+    @property
+    def encoders(self) -> dict[str, EncoderConfig]:
+        """Each part's settings, by the name of its folder and of its weights."""
+        parts: dict[str, EncoderConfig] = {"selector": self.selector, "reader": self.reader}
+        return parts | ({"judge": self.judge} if self.judge else {})
 
     def graph_schema(self) -> Schema:
         """The schema of the graph that this model's reader uses."""

@@ -155,6 +155,12 @@ def check_size(auto_class: Any, architecture: PreTrainedConfig) -> None:
         auto_class.from_config(copy.deepcopy(architecture), trust_remote_code=False)
 
 
+def fetch_weights(name: str) -> None:
+    """Download the weights of `name` unless they are here, so that it will load without a network."""
+    with loading(name):
+        _weights_folder(name, newest=False)
+
+
 def _weights_folder(name: str, newest: bool) -> Path:
     if not Path(name).is_dir() and not name.startswith(("/", ".", "~")):
         cached = (huggingface_hub.try_to_load_from_cache(name, file) for file in (_WEIGHTS, _INDEX))

@@ -21,15 +21,17 @@ def question_figures(example: Example, prediction: Prediction) -> Figures:
     scores = score_question(example.labels, prediction.answer, prediction.supporting_facts)
     figures = {"answer EM": scores["em"], "answer F1": scores["f1"]}
     figures["right"] = is_right(example.labels, prediction.answer)
-    if example.labels.type == "comparison":
-        figures["comparisons: answer F1"] = scores["f1"]
+    if kind := example.labels.type:
+        figures[f"{kind}: answer F1"] = scores["f1"]
     if example.labels.answer.lower() in ("yes", "no"):
         figures["yes or no: answer F1"] = scores["f1"]
     if example.has_facts:
         figures |= {"support F1": scores["sp_f1"], "joint F1": scores["joint_f1"]}
+        figures |= {f"{kind}: joint F1": scores["joint_f1"]} if kind else {}
         figures["gold paragraphs selected"] = example.is_covered_by(prediction.paragraph_indices)
     return figures | {
         "more than two selected": len(prediction.paragraph_indices) > 2,
+        "more than two cited": len(prediction.cited_indices) > 2,
         "confidence": prediction.confidence,
     }
 

@@ -22,7 +22,7 @@ from amgn.pipeline import windows
 from amgn.readers.amgn import chain
 from amgn.retrieval.passages import PassageParagraph
 from amgn.saving import checkpoint
-from amgn.saving.locate import STARTER
+from amgn.saving.locate import PACKAGED, STARTER
 from amgn.utils.progress import progress
 from bench.quality import pooled
 from bench.quality.asking import ask_documents
@@ -105,10 +105,16 @@ def ask_pooled(
     print_figures(f"{model}, over {len(paragraphs):,} paragraphs", rows)
 
 
+def _model(name: str) -> Path:
+    return PACKAGED.get(name) or Path(name)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="labelled questions")
-    parser.add_argument("models", nargs="*", type=Path, default=[STARTER], help="the starter by default")
+    parser.add_argument(
+        "models", nargs="*", type=_model, default=[STARTER], help="folders, @starter or @fast"
+    )
     parser.add_argument("--skip", type=int, default=0, help="leave out the first N questions")
     parser.add_argument("--limit", type=int, help="and score only the next N")
     parser.add_argument("--precision", default="auto")

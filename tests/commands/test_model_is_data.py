@@ -19,7 +19,7 @@ from amgn import Pipeline
 from amgn.errors import UserError
 from amgn.nn import encoder
 from amgn.saving import checkpoint
-from amgn.saving.locate import MODEL_FILES, STARTER
+from amgn.saving.locate import STARTER, model_files
 from amgn.text.mentions import MentionFinder
 from amgn.utils import pretrained
 from amgn_train.recipe import load_recipe
@@ -166,7 +166,7 @@ def test_only_a_spacy_pipeline_is_imported(tmp_path, monkeypatch):
     assert "stranger" not in sys.modules
 
 
-@pytest.mark.parametrize("name", MODEL_FILES)
+@pytest.mark.parametrize("name", model_files(["selector", "reader"]))
 @pytest.mark.parametrize("damage", ["missing", "cut", "nested"])
 def test_a_missing_or_damaged_part_is_named(saved, name, damage):
     path = saved / name

@@ -28,7 +28,7 @@ def train(
     Args:
         out: The run's folder, which `Pipeline.from_pretrained` then opens.
         recipe: The name of a packaged recipe, or a TOML file.
-        init: A finished model, or "@starter", to go on training. It needs no recipe.
+        init: A finished model, "@starter" or "@fast", to go on training. It needs no recipe.
         train: Data files, or hub data sets as OWNER/NAME:CONFIG:SPLIT.
         dev: Questions that are scored during training, to pick the weights that are saved.
         calibrate: More questions that are not trained on. The confidence is fitted on these and on `dev`.

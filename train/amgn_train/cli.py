@@ -22,11 +22,12 @@ def main(
     recipe: Annotated[
         str | None,
         typer.Option(
-            help="tiny, small, starter, general, paper, paper-plus, dfgn, qfe, cogqa, decomprc, or TOML."
+            help="tiny, small, starter, general, fast, paper, paper-plus, dfgn, qfe, cogqa, decomprc, TOML."
         ),
     ] = None,
     init: Annotated[
-        str | None, typer.Option(help="A finished model, or @starter, to go on training. It needs no recipe.")
+        str | None,
+        typer.Option(help="A finished model, @starter or @fast, to go on from. It needs no recipe."),
     ] = None,
     train: Annotated[
         list[str] | None,
@@ -50,7 +51,7 @@ def main(
     ] = None,
     local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0,  # The deepspeed launcher's.
 ) -> None:
-    """Train the paragraph selector, then the reader. The same command resumes a stopped run."""
+    """Train the paragraph selector, any judge, then the reader. The same command resumes a stopped run."""
     if dev and len(dev) > 1:
         raise UserError("--dev takes one file. Score the others with amgn predict and amgn evaluate.")
     # DeepSpeed logs to stdout, which is for the scores.

@@ -50,7 +50,7 @@ class RunFolder:
             theirs = flatten(load_object(self.path / RUN))
             ours, defaults = flatten(self.identity), flatten(self.defaults)
             changed = {} if "selector.screen" in theirs else _CHANGED_DEFAULTS  # Later versions record it.
-            theirs = theirs and defaults | theirs
+            theirs = theirs and dict.fromkeys(ours) | defaults | theirs
             for key, (former, present) in changed.items():
                 if theirs.get(key) in former and ours[key] == present:
                     del theirs[key]
@@ -83,15 +83,19 @@ class RunFolder:
         finally:
             lock.release()
 
-    def keep_encoder(self, name: str, *parts: Any) -> None:
+    def keep_encoder(self, name: str, architecture: Any, tokenizer: Any) -> None:
         """Save an encoder's configuration and tokenizer, unless an earlier start did."""
         if not (self.path / name).exists():
+            staged = self.work / f"{name}-encoder"
             try:
-                for part in parts:
-                    part.save_pretrained(self.work / f"{name}-encoder")
+                architecture.save_pretrained(staged)
+                tokenizer.save_pretrained(staged)
+                tokenizer.backend_tokenizer.save(
+                    str(staged / "tokenizer.json"), pretty=False
+                )  # Half the size.
             except Exception as error:  # On a full disk, `tokenizers` raises a bare Exception.
                 raise UserError(f"cannot write {self.path / name}: {error}") from error
-            (self.work / f"{name}-encoder").rename(self.path / name)
+            staged.rename(self.path / name)
 
     def clear_work(self) -> None:
         if self.work.exists():

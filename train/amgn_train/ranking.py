@@ -1,17 +1,19 @@
 """Choosing the paragraphs that the reader trains on. Each rank takes a share of the questions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow
 
 from amgn.data.example import Example
-from amgn.features.labels import training_paragraphs, without_gold
+from amgn.features.labels import is_yes_or_no, training_paragraphs, without_gold
 from amgn.features.tokens import PairEncoder
 from amgn.selectors import Selector
 from amgn.utils.attention import for_any_length
+from amgn.utils.checksums import checksum_bytes
 from amgn.utils.progress import progress
 from amgn_train.data.prepare import Preparation
+from amgn_train.data.questions import Questions, content
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import Recipe
 
@@ -21,6 +23,16 @@ _CHOSEN = pyarrow.schema([("paragraphs", pyarrow.list_(pyarrow.int32()))])
 def _is_contested(example: Example) -> bool:
     """Whether there is anything to rank: not so with one paragraph, or with gold ones alone."""
     return len(example.readable()) > max(len(example.gold()), 1)
+
+
+def _is_left_out(position: int, example: Example, questions: Questions, recipe: Recipe) -> bool:
+    """Whether it is one of the yes-or-no questions that a draw puts beyond `recipe.reader_yes_no`."""
+    if not (recipe.reader_yes_no and example.labels and is_yes_or_no(example.labels)):
+        return False
+    return (
+        np.random.default_rng([recipe.seed, position, 2]).integers(questions.yes_no_count)
+        >= recipe.reader_yes_no
+    )
 
 
 @for_any_length()
@@ -36,23 +48,30 @@ def choose_paragraphs(
 
     A question that has borrowed paragraphs reads a random number of them. The share `recipe.withhold` of the
     questions read distractors in place of their gold paragraphs. Either way, the number of paragraphs says
-    nothing of which of a data set's questions can be answered.
+    nothing of which of a data set's questions can be answered. A question that is left out reads none.
     """
     cached = preparation.cache.find(key)
     if all(ranks.gather(cached is not None)) and cached is not None:
         return cached["paragraphs"].to_pylist()
-    questions, selector, mine = preparation.questions, load(), {}
+    questions, selector, mine = preparation.questions, load(), dict[int, list[int]]()
     top_k = selector.config.top_k
+    ranked: dict[str, Sequence[int]] = {}  # By content, so that a file that is named twice is ranked once.
     with progress("ranking distractors", -(-len(questions) // ranks.world_size), show=ranks.is_main) as bar:
         for chunk in questions.chunks(ranks.rank, ranks.world_size):
-            contested = {at: e for at, e in chunk if at not in questions.borrowed and _is_contested(e)}
-            selections = selector.select(encode, list(contested.values())) if contested else []
-            best = dict(zip(contested, selections, strict=True))
-            for position, example in chunk:
-                selected = best[position].paragraphs if position in best else example.readable()
+            mine |= {at: [] for at, e in chunk if _is_left_out(at, e, questions, recipe)}
+            kept = [(at, e, checksum_bytes(content(e))) for at, e in chunk if at not in mine]
+            new = {
+                name: e
+                for at, e, name in kept
+                if name not in ranked and at not in questions.borrowed and _is_contested(e)
+            }
+            selections = selector.select(encode, list(new.values())) if new else []
+            ranked.update(zip(new, (selection.paragraphs for selection in selections), strict=True))
+            for position, example, name in kept:
+                selected = ranked.get(name) or example.readable()
                 random = np.random.default_rng([recipe.seed, position, 1])  # Apart from the shuffle's.
                 if position in questions.borrowed:
-                    reads = selected[: 1 + random.integers(top_k)]
+                    reads = list(selected[: 1 + random.integers(top_k)])
                 else:
                     reads = training_paragraphs(example, selected, top_k)
                 mine[position] = without_gold(example, reads) if random.random() < recipe.withhold else reads

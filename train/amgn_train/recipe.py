@@ -14,14 +14,13 @@ from amgn.config import CitingConfig, JointConfig, Large, Positive, Probability,
 from amgn.errors import UserError, printable
 from amgn.readers import DEFAULT_READER, READER_TYPES, reader_type
 from amgn.saving import checkpoint
-from amgn.saving.locate import STARTER, locate
+from amgn.saving.locate import PACKAGED, locate
 from amgn.saving.model_config import ModelConfig, reader_config_type
 from amgn.utils.json_text import MAX_NESTING, TOO_DEEP, check_nesting, load_object, read_unicode
 
 MAX_RECIPE_BYTES = 100_000
 RUN = "run.json"  # A run's record of the settings that it was trained with.
 
-_PACKAGED = Path("@starter")
 _MAX_FLOAT = 1e38  # Optimizers take their rates in float32.
 _MAX_DOTS = 1_000  # In one line: tomllib is quadratic in the parts of a dotted key.
 # A trained selector can take other values of these.
@@ -34,7 +33,9 @@ _TRAINING = (
     "negatives",
     "borrow",
     "withhold",
+    "reader_yes_no",
     "selector_training",
+    "judge_training",
     "reader_training",
 )
 
@@ -96,13 +97,20 @@ class Recipe(ModelConfig, Runtime):
     negatives: Large | None = None  # Distractors a question for the selector; None is all.
     borrow: bool | None = None  # Distractors for one-paragraph questions. None: if the reader abstains.
     withhold: Probability = 0.0  # The share of questions that the reader gets without their gold paragraphs.
+    reader_yes_no: Large | None = None  # About how many yes-or-no questions the reader gets. None is all.
     selector_from: Path | None = None  # A finished model, whose selector is used as it is.
     selector_training: Schedule = Schedule()
+    judge_training: Schedule = Schedule()
     reader_training: Schedule = Schedule()
 
     @property
     def selector_source(self) -> Path | None:
-        return STARTER if self.selector_from == _PACKAGED else self.selector_from
+        return PACKAGED.get(str(self.selector_from), self.selector_from)
+
+    @property
+    def judge_source(self) -> Path | None:
+        """`init`, if that has a judge to go on from."""
+        return self.init if self.init and (self.init / "judge").is_dir() else None
 
     @property
     def borrows(self) -> bool:
@@ -219,7 +227,8 @@ def _with_reused_selector(recipe: Recipe, source: Path, given: set[str]) -> Reci
     theirs = flatten(record | {"selector": reused.model_dump(mode="json")})
     ours = flatten(recipe.identity())
     adjusted = {key for key in _ADJUSTABLE if f"selector.{key}" in given}
-    adjusted |= recipe.selector.model_fields_set & {"top_k"}  # Any recipe's reader is sized for its own.
+    if "top_k" in recipe.selector.model_fields_set or source in PACKAGED.values():
+        adjusted.add("top_k")  # A recipe's reader is sized for its own.
     for key in sorted(given - {f"selector.{key}" for key in adjusted}):
         trains_it = key.startswith(("selector.", "selector_training.")) or key == "negatives"
         if trains_it and (key not in theirs or theirs[key] != ours.get(key)):
@@ -232,12 +241,12 @@ def _with_reused_selector(recipe: Recipe, source: Path, given: set[str]) -> Reci
 
 
 def _settings_of(model: Path) -> dict[str, Any]:
-    """A finished model's settings, and how it was trained. With no record, adapters train as `starter`."""
+    """A finished model's settings, and how it was trained. With no record, it trains as packaged ones do."""
     config = checkpoint.load_config(model)
     if (model / RUN).exists():
         record = load_object(model / RUN)
     else:
-        record = _read("starter")[0] if config.reader.adapter_rank else {}
+        record = _read("general" if config.judge else "starter")[0] if config.reader.adapter_rank else {}
     training = {key: record[key] for key in _TRAINING if key in record}
     settings = config.model_dump(mode="json")
     settings["reader"].pop("calibration", None)  # It holds only for the weights that it was fitted to.
@@ -247,9 +256,11 @@ def _settings_of(model: Path) -> dict[str, Any]:
 
 
 def _check_built_in(recipe: Recipe, theirs: dict[str, Any]) -> None:
-    for part in ("reader",) if recipe.selector_from else ("selector", "reader"):
+    for part, ours in recipe.encoders.items():
+        if not theirs[part] or (part == "selector" and recipe.selector_from):
+            continue
         for key in _BUILT_IN:
-            if getattr(getattr(recipe, part), key) != theirs[part][key]:
+            if getattr(ours, key, None) != theirs[part].get(key):
                 raise UserError(
                     f"{part}.{key} cannot change, because --init was built with {theirs[part][key]!r}"
                 )
@@ -261,8 +272,7 @@ def _with_absolute_folders(recipe: Recipe) -> Recipe:
     if tagger and Path(tagger).is_dir():
         graph = recipe.graph.model_copy(update={"mentions": f"{kind}:{Path(tagger).resolve()}"})
         recipe = recipe.model_copy(update={"graph": graph})
-    for name in ("selector", "reader"):
-        part = getattr(recipe, name)
+    for name, part in recipe.encoders.items():
         if part.adapter_rank and Path(part.encoder).is_dir():
             located = part.model_copy(update={"encoder": str(Path(part.encoder).resolve())})
             recipe = recipe.model_copy(update={name: located})
@@ -309,7 +319,7 @@ def load_recipe(
     settings, own = _read(name) if name else ({}, {})
     theirs, source = {}, (settings | changes).get("init")
     if source and isinstance(source, str | Path):
-        changes["init"] = STARTER if Path(source) == _PACKAGED else locate(source)
+        changes["init"] = locate(source)
         theirs = _settings_of(changes["init"])
     elif not name:
         raise UserError("pass --recipe to train a new model, or --init to go on training one")

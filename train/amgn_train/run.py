@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from amgn.config import SCRATCH, CitingConfig, EncoderConfig
+from amgn.config import SCRATCH, CitingConfig
 from amgn.errors import UserError
 from amgn.nn import encoder
 from amgn.nn.scratch import scratch_tokenizer
@@ -23,8 +23,6 @@ from amgn_train.optimizers import optimizer_class
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import Recipe, merge
 from amgn_train.stages import Training, check_init
-
-_PARTS = ("selector", "reader")
 
 
 def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str, Any] | None:
@@ -65,6 +63,8 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
                 "note: its selector stays untrained. To choose among more than selector.top_k paragraphs, "
                 "set selector_from=@starter, or add a --train file that has supporting facts."
             )
+    if recipe.judge and not (questions.yes_no_count or recipe.judge_source):
+        ranks.say("note: no question has yes or no as its answer, so the judge stays untrained.")
     if questions.most_gold > min(recipe.selector.top_k, recipe.reader.most_cited or recipe.selector.top_k):
         ranks.say(
             f"note: questions need up to {questions.most_gold} paragraphs, more than this model will read or "
@@ -113,11 +113,15 @@ def _fetch_encoders(recipe: Recipe, questions: Questions, out: Path) -> dict[str
     if recipe.init:
         check_init(recipe, recipe.init)
     found = {}
-    for name in _PARTS:
+    sources = {
+        "selector": recipe.selector_source or recipe.init,
+        "reader": recipe.init,
+        "judge": recipe.judge_source,
+    }
+    for name, config in recipe.encoders.items():
         if (out / name).exists():
             continue
-        config: EncoderConfig = getattr(recipe, name)
-        if model := (name == "selector" and recipe.selector_source) or recipe.init:
+        if model := sources[name]:
             found[name] = checkpoint.load_architecture(model / name), encoder.load_tokenizer(model / name)
         elif config.encoder == SCRATCH:
             texts = (t for e in questions for t in (e.question, *(p.layout()[0] for p in e.paragraphs)))

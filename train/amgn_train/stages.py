@@ -1,4 +1,4 @@
-"""The stages of training: the selector, then each part of the reader, then the saved model."""
+"""The stages of training: the selector, any judge, then each part of the reader, then the saved model."""
 
 import gc
 import shutil
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from amgn.config import EncoderConfig
 from amgn.errors import UserError
 from amgn.features.dropped import report_dropped
 from amgn.features.tokens import PairEncoder
@@ -17,6 +18,7 @@ from amgn.nn.trainable import Trainable
 from amgn.pipeline import for_prediction
 from amgn.readers import reader_type
 from amgn.readers.base import Reader
+from amgn.readers.judge import Judge, collate_cases
 from amgn.saving import checkpoint
 from amgn.selectors import SELECTORS, Selector
 from amgn.utils.attention import for_any_length
@@ -61,6 +63,10 @@ def _build_reader(recipe: Recipe, folder: Path) -> Reader:
     return reader
 
 
+def _as_it_is(part: str, module: Trainable) -> Weights:
+    return {f"{part}.{name}": value.detach() for name, value in saved_state(module).items()}
+
+
 def check_init(recipe: Recipe, model: Path) -> None:
     """Refuse changed settings that the model's weights do not fit, before any training."""
     theirs = checkpoint.load_config(model)
@@ -77,14 +83,17 @@ class Training:
         self.recipe, self.preparation, self.folder, self.ranks = recipe, preparation, folder, ranks
         self.dev = dev
         self.tokenizers = {
-            n: encoder.load_tokenizer(folder.path / n).backend_tokenizer for n in ("selector", "reader")
+            n: encoder.load_tokenizer(folder.path / n).backend_tokenizer for n in recipe.encoders
         }
         self.encode_pair = PairEncoder(self.tokenizers["selector"], recipe.selector.max_length)
         self.selector_file = folder.work / "selector.safetensors"
+        self.judge_files = [folder.work / "judge.safetensors"] if recipe.judge else []
         self.candidate = folder.work / "candidate"  # Weights that are being scored.
 
     def run(self) -> None:
         self._once("selector", self.selector_file, self._train_selector)
+        if self.recipe.judge:
+            self._once("judge", self.judge_files[0], partial(self._train_judge, self.recipe.judge))
         if self.recipe.borrows:  # From here on, since the selector learns from the data's own distractors.
             questions = BorrowingQuestions(self.preparation.questions, self.recipe.selector.top_k)
             self.preparation = Preparation(questions, self.recipe, self.ranks)
@@ -131,7 +140,7 @@ class Training:
         source = reused or self.recipe.init
         selector = _build_selector(self.recipe, self.folder.path, source and source / checkpoint.WEIGHTS)
         if reused or not self.preparation.questions.most_gold:
-            return {f"selector.{name}": value.detach() for name, value in saved_state(selector).items()}
+            return _as_it_is("selector", selector)
         pairs = self.preparation.pairs(self.tokenizers["selector"])
         stage = Stage(
             "selector",
@@ -142,9 +151,28 @@ class Training:
         )
         return self._fit(stage, self._score_selector if self.dev and self.dev.has_facts else None)
 
+    def _train_judge(self, config: EncoderConfig) -> Weights:
+        recipe, source, tokenizer = self.recipe, self.recipe.judge_source, self.tokenizers["judge"]
+        torch.manual_seed(recipe.seed)
+        architecture = checkpoint.load_architecture(self.folder.path / "judge")
+        judge = Judge(config, architecture, tokenizer, pretrained=source is None)
+        if source:
+            checkpoint.load_weights(judge, source / checkpoint.WEIGHTS, "judge.")
+        cases = self.preparation.cases(judge, tokenizer)
+        if not len(cases.table):
+            return _as_it_is("judge", judge)
+        stage = Stage(
+            "judge",
+            judge,
+            recipe.judge_training,
+            cases.lengths(),
+            lambda at: collate_cases(cases.take(at), _CPU),
+        )
+        return self._fit(stage, None)
+
     def _choose_paragraphs(self) -> list[list[int]]:
         recipe, tokenizer = self.recipe, self.tokenizers["selector"]
-        settings = recipe.selector.model_dump(), recipe.seed, recipe.withhold
+        settings = recipe.selector.model_dump(), recipe.seed, recipe.withhold, recipe.reader_yes_no
         key = self.preparation.key("chosen", digest_files([self.selector_file]), tokenizer.to_str(), settings)
         load = partial(self._predicting_selector, self.selector_file)
         return choose_paragraphs(load, self.encode_pair, self.preparation, recipe, key, self.ranks)
@@ -152,7 +180,7 @@ class Training:
     def _save_model(self, folder: Path, earlier: Iterable[Path], weights: Weights) -> None:
         """A whole model, of the last stage's weights and those that the earlier ones left on disk."""
         if self.ranks.is_main:
-            for path in (self.selector_file, *earlier):
+            for path in (self.selector_file, *self.judge_files, *earlier):
                 weights = load_verified(path) | weights
             for name in self.tokenizers if folder != self.folder.path else ():
                 shutil.copytree(self.folder.path / name, folder / name, dirs_exist_ok=True)

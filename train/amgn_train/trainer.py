@@ -1,4 +1,4 @@
-"""One training step, for the selector and the reader, on any engine. It never waits for the device."""
+"""One training step, for any part of a model, on any engine. It never waits for the device."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -41,7 +41,7 @@ class Trainer:
     def __init__(self, stage: Stage, recipe: Recipe, ranks: Ranks) -> None:
         self._stage, self._ranks = stage, ranks
         self.recipe = hardware.for_device(recipe, ranks.device)
-        self._max_length = (recipe.selector if stage.name == "selector" else recipe.reader).max_length
+        self._max_length = recipe.encoders.get(stage.name, recipe.reader).max_length
         self._unread: dict[int, Tensor] = {}
         model = stage.model.to(ranks.device).train()
         if recipe.gradient_checkpointing and model.pretrained():

@@ -13,6 +13,7 @@ from amgn.features.batch import Batch, TokenBatch
 from amgn.readers.cogqa.data import RowBatch
 from amgn.readers.decomprc.data import CoreBatch
 from amgn.readers.dfgn.model import EntityBatch
+from amgn.readers.judge import CaseBatch
 from amgn.readers.passage import PassageBatch
 from amgn.selectors.candidates import CandidateBatch, PairBatch
 
@@ -30,6 +31,7 @@ _BY_TOKEN: dict[type, tuple[str, ...]] = {
     PassageBatch: ("tokens", "allowed"),
     RowBatch: ("passages", "hops"),
     CoreBatch: ("passages",),
+    CaseBatch: ("tokens",),
     PairBatch: ("tokens", "question_mask"),
     CandidateBatch: ("pairs",),
 }

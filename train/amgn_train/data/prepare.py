@@ -20,6 +20,7 @@ from amgn.features.tokens import PairEncoder
 from amgn.pipeline import place_tagger
 from amgn.readers import reader_type
 from amgn.readers.base import DatasetSpec
+from amgn.readers.judge import Case, Judge
 from amgn.selectors import SELECTORS
 from amgn.text.hub_tagger import HubTagger
 from amgn.utils.checksums import digest_files
@@ -97,6 +98,11 @@ class Preparation:
         )
         return self._prepare(key, selector.row_type, convert)
 
+    def cases(self, judge: Judge, tokenizer: Tokenizer) -> Prepared[Case]:
+        """Each question whose answer is yes or no, with its gold paragraphs. `tokenizer` is the judge's."""
+        key = self.key("cases", tokenizer.to_str(), judge.config.max_length)
+        return self._prepare(key, Case, lambda _, example: judge.rows(example))
+
     def features(
         self,
         spec: DatasetSpec,
@@ -107,8 +113,8 @@ class Preparation:
     ) -> Prepared[Any]:
         """From the paragraphs `chosen` for each question, shuffled so that their order tells nothing.
 
-        `learnt` are the weights of any parts of the reader that run to make the rows. `tagger` is the one
-        that `spec` calls. All ranks call this together.
+        A question that has none is left out. `learnt` are the weights of any parts of the reader that run to
+        make the rows. `tagger` is the one that `spec` calls. All ranks call this together.
         """
         recipe = self._recipe
 
@@ -116,10 +122,12 @@ class Preparation:
             return np.random.default_rng([recipe.seed, position]).permutation(chosen[position]).tolist()
 
         def convert(position: int, example: Example) -> Sequence[Any]:
-            return spec.rows(example, position, shuffled(position))
+            return spec.rows(example, position, shuffled(position)) if chosen[position] else []
 
         def texts(position: int, example: Example) -> list[_Text]:
-            return list(map(_Text, spec.texts_to_tag(example, shuffled(position))))
+            return (
+                list(map(_Text, spec.texts_to_tag(example, shuffled(position)))) if chosen[position] else []
+            )
 
         reader = [
             recipe.reader.kind,

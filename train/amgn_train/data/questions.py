@@ -9,11 +9,12 @@ from typing import Any
 from amgn.data.example import Convention, Example, Paragraph
 from amgn.data.files import read
 from amgn.data.records import parse_labelled
+from amgn.features.labels import is_yes_or_no
 
 CHUNK = 64
 
 
-def _content(example: Example) -> bytes:
+def content(example: Example) -> bytes:
     """What training reads of a question. Saved runs hold a digest of this, so its form must not change."""
     labels: Any = example.labels and [example.labels.answer, example.labels.facts]
     if example.labels and (example.labels.aliases or example.convention == "musique"):
@@ -30,7 +31,7 @@ class Questions:
         self._sources = [sources] if isinstance(sources, str) else sources
         self._limit, self._unique_ids = limit, unique_ids
         digest = hashlib.sha256()
-        self._count = self.most_gold = 0
+        self._count = self.most_gold = self.yes_no_count = 0
         self.has_unanswerable = False
         self.borrowed: Mapping[int, tuple[Paragraph, ...]] = {}  # What `BorrowingQuestions` add, by position.
         self.conventions: set[Convention] = set()
@@ -38,9 +39,10 @@ class Questions:
         for source in self._sources:
             most_gold, has_facts = 0, False
             for example in self._read(source):
-                digest.update(_content(example))
+                digest.update(content(example))
                 self._count += 1
                 most_gold = max(most_gold, len(example.distinct(example.gold())))
+                self.yes_no_count += bool(example.labels and is_yes_or_no(example.labels))
                 has_facts |= example.has_facts
                 self.has_unanswerable |= bool(example.labels and example.labels.is_unanswerable)
                 self.conventions.add(example.convention)
