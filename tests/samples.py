@@ -1,6 +1,7 @@
 """Small inputs and models that several test modules use."""
 
 import json
+from collections import Counter
 from functools import cache
 from importlib.resources import files
 from string import ascii_lowercase
@@ -122,3 +123,10 @@ def save_tagger(folder):
     BertForTokenClassification(architecture).save_pretrained(folder)
     BertTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}).save_pretrained(folder)
     return f"hf:{folder}"
+
+
+def assert_cells_are_the_chains(walked, chain):
+    """The heat maps outline one cell for each link, and two where a step has two in a row."""
+    links = [step for step in chain if step.relation]
+    assert len(walked) == sum(1 + step.relation.count("+") for step in links)
+    assert Counter(f"{step.weight:.2f}" for step in links if "+" not in step.relation) <= Counter(walked)

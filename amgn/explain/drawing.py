@@ -32,7 +32,7 @@ class Box(NamedTuple):
     left: bool
     label: str
     tip: str
-    marks: list[str]  # Of "cited", "visited" and "passed".
+    marks: list[str]  # Of "cited" and "visited".
     steps: list[int]  # Its numbers in the chain, from 1.
 
 
@@ -97,23 +97,19 @@ def draw(graph: Graph, explanation: Explanation) -> Drawing:
     """
     labels, prediction = sentence_labels(explanation.sentences), explanation.prediction
     cited = {(e.paragraph, e.sentence) for e in prediction.evidence}
-    walked = {node for walk in graph.walks for node in walk}
+    walked = [node for walk in graph.walks for node in walk]
 
     def box(node: int, left: bool, y: int) -> Box:
         kind, quote = graph.nodes[node]
         key = quote.paragraph, quote.sentence
-        steps = [number for number, step in enumerate(graph.steps, 1) if step == node]
-        marks = {
-            "cited": kind == "sentence" and key in cited,
-            "visited": steps,
-            "passed": node in walked and not steps,
-        }
+        steps = [number for number, step in enumerate(walked, 1) if step == node]
+        marks = {"cited": kind == "sentence" and key in cited, "visited": steps}
         label = {"sentence": labels[key], "paragraph": "¶"}.get(kind) or _shorten(quote.text, _LABEL_CELLS)
         tip = f"{kind}: {quote.text}"
         return Box(*(_LEFT if left else _RIGHT), y, left, label, tip, [m for m in marks if marks[m]], steps)
 
     # The chain's paragraphs come first and in its order, so that it is read downwards.
-    order = [*(graph.nodes[node][1].paragraph for node in graph.steps), *prediction.paragraph_indices]
+    order = [*(graph.nodes[node][1].paragraph for node in walked), *prediction.paragraph_indices]
 
     def rank(node: int) -> int:
         return order.index(graph.nodes[node][1].paragraph)

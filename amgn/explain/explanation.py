@@ -26,8 +26,7 @@ class Graph(NamedTuple):
     links: Mapping[
         tuple[int, int], tuple[float, str]
     ]  # The weight from one node to another, and its relation.
-    walks: Sequence[Sequence[int]]  # The chain's nodes, with those that it passes through.
-    steps: Sequence[int]  # The node of each step. The answer, which is last, has none.
+    walks: Sequence[Sequence[int]]  # The node of each of the chain's steps, but for the answer.
     size: int  # How many nodes the whole graph has.
 
 

@@ -33,8 +33,6 @@ def as_text(prediction: Prediction) -> str:
             "Chain, with each step's weight" + (f" ({prediction.route})" if prediction.route else ""),
         ]
     for step in prediction.chain:
-        if step.via:
-            lines.append(f"  {step.via.weight:.2f}  {'via':<8}  the opening of [{_where(step.via)}]")
         weight = "from" if step.weight is None else f"{step.weight:.2f}"
         lines.append(f"  {weight}  {step.question or step.kind:<8}  {step.text}  [{_where(step)}]")
     return "\n".join(map(_line, lines))

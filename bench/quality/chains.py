@@ -51,8 +51,8 @@ def chain_figures(example: Example, explanation: GraphExplanation) -> dict[str, 
     evenly = (
         Quote(**nodes.places[n] or {})
         for walk in find_walks(nodes, even, prediction)
-        for n in walk.nodes
-        if nodes.kinds[n] == "sentence" and n not in walk.passed
+        for n in walk.steps
+        if nodes.kinds[n] == "sentence"
     )
     walks = 1 + sum(step.weight is None for step in chain[1:])
     figures = {
@@ -62,11 +62,9 @@ def chain_figures(example: Example, explanation: GraphExplanation) -> dict[str, 
         "starts at an entity": chain[0].kind == "entity",
         "one walk": walks == 1,
         "two walks": walks == 2,
-        "passes an opening": any(step.via for step in chain),
     }
-    passed = (part for step in chain for part in (step.via, step) if part)
     crossing = [
-        b.weight for a, b in pairwise(passed) if b.relation and b.weight and a.paragraph != b.paragraph
+        b.weight for a, b in pairwise(chain) if b.relation and b.weight and a.paragraph != b.paragraph
     ]
     if crossing:
         figures["crossing under 0.1"] = min(crossing) < 0.1

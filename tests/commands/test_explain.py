@@ -40,10 +40,11 @@ def test_the_page_shows_the_prediction_and_the_real_weights(amgn_command, model,
     assert "".join(page.texts("mark")[2:]).replace(":", "") == prediction.answer.replace(":", "")
     assert "".join(page.texts("span", "mention")[1:]) == "".join(e["text"] for e in shown.nodes.entities)
     assert (prediction.chain[-1].kind, prediction.chain[-1].text) == ("answer", prediction.answer)
-    links = [f"{s.weight:.2f}" for step in prediction.chain for s in (step.via, step) if s and s.relation]
+    links = [f"{s.weight:.2f}" for s in prediction.chain if s.relation]
     assert [tip[-4:] for tip in page.texts("path", "arrow")] == links != []
     walked = [a["title"] for _, a, _ in page.elements if a.get("class") == "walked"]
-    assert sorted(walked) == sorted(links) and len(page.texts("table")) == 8
+    samples.assert_cells_are_the_chains(walked, prediction.chain)
+    assert len(page.texts("table")) == 8
     (folded,) = (element for element in page.elements if element[0] == "details")
     assert "open" not in folded[1] and all(table in "".join(folded[2]) for table in page.texts("table"))
 

@@ -181,11 +181,11 @@ def test_the_chain_and_the_maps_follow_the_schema(wide_answerer, context):
     example = parse_unlabelled("id", {"question": "Rome in 1889?", "context": context})
     shown = wide_answerer([example], [Selection(example.readable())], 1)[0].with_chain()
     page, chain = Page(render(shown)), shown.prediction.chain
-    links = [link for step in chain for link in (step.via, step) if link and link.relation]
+    links = [step for step in chain if step.relation]
     assert any(": in_paragraph, " in tip for tip in page.texts("path"))
     assert page.texts("small", "relation") == [link.relation for link in links]
     walked = [a["title"] for _, a, _ in page.elements if a.get("class") == "walked"]
-    assert sorted(walked) == sorted(f"{link.weight:.2f}" for link in links)
+    samples.assert_cells_are_the_chains(walked, chain)
     for step in chain:
         assert example.paragraphs[step.paragraph].layout()[0].startswith(step.text, step.start)
     captions = page.texts("figcaption")

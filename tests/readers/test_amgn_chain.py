@@ -78,20 +78,21 @@ def explained(question, cited, answer=None, context=CITIES, settings=()):
 
 
 def outline(shown):
-    return [(step.text, step.relation, step.via and step.via.text) for step in shown.prediction.chain]
+    return [(step.text, step.relation) for step in shown.prediction.chain]
 
 
 def test_a_bridge_runs_from_the_questions_entity_through_the_linking_mention_to_the_answer():
     shown = explained(BRIDGE, {(0, 2): 0.9, (1, 0): 0.8, (1, 1): 0.9}, "Seine")
-    assert [(text, via) for text, _, via in outline(shown)] == [
-        ("Louvre", None),
-        ("It stands in Paris, a French city.", "The Louvre is a French museum."),
-        ("Paris", None),  # "French" links the two as well, but names neither.
-        ("Paris is a French city.", None),
-        ("Its river is the Seine.", None),
-        ("Seine", None),
+    assert [text for text, _ in outline(shown)] == [
+        "Louvre",
+        "It stands in Paris, a French city.",
+        "Paris",  # "French" links the two as well, but names neither.
+        "Paris is a French city.",
+        "Its river is the Seine.",
+        "Seine",
     ]
-    assert "via       the opening of [Louvre]" in as_text(shown.prediction)
+    assert outline(shown)[1][1] == "belongs_to + same_paragraph"
+    assert "French museum" not in as_text(shown.prediction)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +142,7 @@ def test_a_plugins_relation_can_be_the_bridge(monkeypatch):
     monkeypatch.setitem(RELATIONS._added, "twins", relation("entity", "entity")(twins))
     context = [["Louvre", ["The Louvre is in Lutetia."]], ["Rivers", ["Paris has the Seine."]]]
     shown = explained(BRIDGE, {(0, 0): 0.9}, "Seine", context, ["graph.groups.alias=twins"])
-    assert outline(shown)[2:4] == [("Lutetia", "belongs_to", None), ("Paris", "twins", None)]
+    assert outline(shown)[2:4] == [("Lutetia", "belongs_to"), ("Paris", "twins")]
     assert "twins" in Page(render(shown)).texts("small", "relation")
 
 
@@ -169,15 +170,23 @@ def test_every_step_is_cited_and_every_link_is_the_graphs_with_its_attention(set
             (step.kind, (step.paragraph, step.start))
         )
 
-    passed = [part for step in steps for part in (step.via, step) if part]
-    for before, step in pairwise(passed):
+    def weights(relation):
+        (layer,) = (a for a in shown.attention if relation in shown.schema.groups[a.group].relations)
+        return layer.weights * (
+            layer.by_relation[shown.schema.groups[layer.group].relations.index(relation)] > 0
+        )
+
+    for before, step in pairwise(steps):
         if step.weight is not None:
-            (layer,) = (a for a in shown.attention if step.relation in shown.schema.groups[a.group].relations)
-            weights = layer.by_relation[:, node(before), node(step)]
-            assert weights[shown.schema.groups[layer.group].relations.index(step.relation)] > 0
-            assert step.weight == pytest.approx(float(weights.sum()))
+            first, *others = map(weights, step.relation.split(" + "))
+            ways = (
+                first[node(before)] * others[0][:, node(step)]
+                if others
+                else first[node(before), [node(step)]]
+            )
+            assert len(others) <= 1 and pytest.approx(step.weight) in ways[ways > 0].tolist()
     page = Page(render(shown))
-    assert len(page.texts("path", "arrow")) == sum(step.weight is not None for step in passed)
+    assert len(page.texts("path", "arrow")) == sum(step.weight is not None for step in steps)
     assert sorted(map(int, page.texts("text", "number"))) == list(range(1, len(steps) + 1))
 
 
@@ -193,7 +202,7 @@ def test_the_benchmark_counts_the_chains_sentences_and_not_those_that_it_passes(
     }
     figures = chain_figures(parse_labelled("id", record), explained(BRIDGE, {(0, 2): 0.9}, "Seine"))
     assert figures["bridge: chain has gold"] == figures["bridge: so at even weights"] == expected
-    assert figures["bridge: one walk"] == figures["bridge: passes an opening"] == 1
+    assert figures["bridge: one walk"] == 1
 
 
 @pytest.mark.parametrize("simultaneous", [False, True])

@@ -1,7 +1,7 @@
 """AMGN's explanation: the chain through its cited sentences, the graph that it lies on, and the heat maps."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import pairwise
 
@@ -20,8 +20,9 @@ from amgn.readers.decoding import sentence_probabilities
 _PLURALS = {"entity": "entities", "sentence": "sentences", "paragraph": "paragraphs"}
 _NOTE = (
     "The cited sentences, joined along the graph's links after the model had answered. Each link has the "
-    "attention that the first hop put on it, and the answer has its confidence. The chain shows how the "
-    "evidence connects, which need not be why the model answers as it does."
+    "attention that the first hop put on it, two in a row have their product, and the answer has its "
+    "confidence. The chain shows how the evidence connects, "
+    "which need not be why the model answers as it does."
 )
 
 
@@ -43,13 +44,12 @@ def chain_steps(
     """The walks as quotes, and then the answer if there is a chain and the answer has a place."""
     steps = []
     for walk in walks:
-        via = None
-        for node, link in zip(walk.nodes, [None, *map(links.get, pairwise(walk.nodes))], strict=True):
-            step = Step(**nodes.places[node] or {}, kind=nodes.kinds[node], weight=None, via=via)
-            if link:
-                step = replace(step, weight=link.weight, relation=link.relation)
-            if (via := step if node in walk.passed else None) is None:
-                steps.append(step)
+        for node, (weight, relation) in zip(
+            walk.steps, [(None, None), *walk.strides(links).values()], strict=True
+        ):
+            steps.append(
+                Step(**nodes.places[node] or {}, kind=nodes.kinds[node], weight=weight, relation=relation)
+            )
     if steps and prediction.source:
         steps.append(Step(**vars(prediction.source), kind="answer", weight=prediction.confidence))
     return tuple(steps)
@@ -58,19 +58,20 @@ def chain_steps(
 def _graph(nodes: Nodes, links: Links, walks: Sequence[Walk]) -> Graph:
     """All the sentences and paragraphs, and the other nodes that best show how the paragraphs are joined."""
     places = {n: Quote(**place) for n, place in enumerate(nodes.places) if place}
+    strides = {pair: stride for walk in walks for pair, stride in walk.strides(links).items()}
     links = {(i, j): link for (i, j), link in links.items() if i in places and j in places}
     joining = {n for i, j in links if places[i].paragraph != places[j].paragraph for n in (i, j)}
     asked = {n for n, named in enumerate(nodes.asked()) if named}
-    visited = {n for walk in walks for n in walk.nodes}
+    visited = {n for walk in walks for n in walk.steps}
     small = [n for n in places if nodes.kinds[n] not in ("sentence", "paragraph")]
     merit = [2.0 * (n in joining) + (n in asked) for n in small]
     kept, _ = shown_entities(merit, {at for at, n in enumerate(small) if n in visited})
     shown = (places.keys() - small) | {small[at] for at in kept}
     return Graph(
         {n: (nodes.kinds[n], places[n]) for n in sorted(shown)},
-        {pair: (link.weight, link.relation) for pair, link in links.items() if shown.issuperset(pair)},
-        [walk.nodes for walk in walks],
-        [n for walk in walks for n in walk.nodes if n not in walk.passed],
+        {pair: (link.weight, link.relation) for pair, link in links.items() if shown.issuperset(pair)}
+        | strides,
+        [walk.steps for walk in walks],
         len(nodes.kinds),
     )
 

@@ -55,6 +55,21 @@ class Walk(NamedTuple):
     nodes: tuple[int, ...]
     passed: frozenset[int]  # The openings among them, which are no steps of the chain.
 
+    @property
+    def steps(self) -> list[int]:
+        """The nodes that the chain shows."""
+        return [node for node in self.nodes if node not in self.passed]
+
+    def strides(self, links: Links) -> dict[tuple[int, int], tuple[float, str]]:
+        """The weight and the relation from each step to the next. Over an opening, two links count as one."""
+        shown = [at for at, node in enumerate(self.nodes) if node not in self.passed]
+        strides = {}
+        for start, end in pairwise(shown):
+            taken = [links[pair] for pair in pairwise(self.nodes[start : end + 1])]
+            weight, relation = math.prod(t.weight for t in taken), " + ".join(t.relation for t in taken)
+            strides[self.nodes[start], self.nodes[end]] = weight, relation
+        return strides
+
 
 class _Search:
     def __init__(self, nodes: Nodes, links: Links, prediction: Prediction) -> None:
