@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 
 from amgn.errors import UserError
-from amgn.utils.command import MAX_COUNT, Command
+from amgn.utils.command import MAX_COUNT, Command, Group
 
 app = typer.Typer(
+    cls=Group,
     help="Answer multi-hop questions with AMGN, and show the evidence.",
     no_args_is_help=True,
     add_completion=False,

@@ -98,8 +98,8 @@ def _one_passage(record: Record) -> Paragraphs:
 
 def _kilt_paragraphs(record: Record) -> NoReturn:
     raise UserError(
-        "it is in KILT's layout, which holds no paragraphs to answer from: it only points into Wikipedia. "
-        "Use the data set's own file, such as HotpotQA's distractor split, or `amgn predict --corpus`."
+        'it has no "context", as in KILT\'s layout, which holds no paragraphs to answer from. Use a file '
+        "that has them, such as HotpotQA's distractor split, or `amgn predict --corpus`."
     )
 
 

@@ -3,9 +3,11 @@
 import os
 import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from amgn.errors import exit_on_user_error, printable
 
@@ -25,14 +27,29 @@ class Command(TyperCommand):
         for option, count in Counter(given).items():
             if count > 1 and not option.multiple and not getattr(option, "is_flag", False):
                 print(f"note: {option.opts[0]} is given {count} times, and the last is used", file=sys.stderr)
-        return super().parse_args(ctx, args)
+        with _reporting():  # This prints any help.
+            return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> Any:
-        with exit_on_user_error():
-            try:
-                return super().invoke(ctx)
-            finally:
-                _flush_stdout()
+        with _reporting():
+            return super().invoke(ctx)
+
+
+class Group(TyperGroup):
+    """The same for a command that has others beneath it."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with _reporting():
+            return super().parse_args(ctx, args)
+
+
+@contextmanager
+def _reporting() -> Iterator[None]:
+    with exit_on_user_error():
+        try:
+            yield
+        finally:
+            _flush_stdout()
 
 
 def _flush_stdout() -> None:

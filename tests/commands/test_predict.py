@@ -230,12 +230,17 @@ def test_a_repeated_option_is_pointed_out(amgn_command, model, tmp_path):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
-def test_a_full_disk_under_stdout_is_one_line(tmp_path):
+@pytest.mark.parametrize("helped", [None, [], ["ask"]])
+def test_a_full_disk_under_stdout_is_one_line(tmp_path, helped):
     (tmp_path / "out").write_text(json.dumps({"answer": {"train-1": "a"}, "sp": {}}))
     command = [sys.executable, "-m", "amgn", "evaluate", tmp_path / "out", samples.TRAIN, "--json"]
+    command = command if helped is None else [*command[:3], *helped, "--help"]
     with open("/dev/full", "w") as full:
         result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
-    assert result.returncode == 1 and result.stderr.endswith("\nerror: [Errno 28] No space left on device\n")
+    assert (
+        result.returncode == 1
+        and result.stderr.splitlines()[-1] == "error: [Errno 28] No space left on device"
+    )
 
 
 def test_a_hub_name_is_fetched_but_a_mistyped_folder_is_not(model, tmp_path, monkeypatch):
