@@ -182,9 +182,8 @@ class Pipeline:
         said = {at: e.prediction for at, e in enumerate(found) if e.prediction.is_yes_or_no}
         if not (self.judge and said):
             return found
-        judge = self.judge()
-        cases = [judge.case(found[at].example, prediction.cited_indices) for at, prediction in said.items()]
-        for (at, prediction), yes in zip(said.items(), judge.weigh(cases), strict=True):
+        asked = [(found[at].example, prediction.cited_indices) for at, prediction in said.items()]
+        for (at, prediction), yes in zip(said.items(), self.judge().rule(asked), strict=True):
             found[at] = replace(found[at], prediction=with_ruling(prediction, yes, self.reader.config))
         return found
 

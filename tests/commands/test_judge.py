@@ -17,7 +17,7 @@ from amgn.errors import UserError
 from amgn.features.tokens import PairEncoder
 from amgn.nn.calibration import calibrated
 from amgn.nn.encoder import load_architecture
-from amgn.readers.judge import Judge
+from amgn.readers.judge import Judge, conjuncts
 from amgn_train.data.prepare import Preparation
 from amgn_train.data.questions import Questions
 from amgn_train.ranking import choose_paragraphs
@@ -117,6 +117,38 @@ def test_going_on_keeps_a_judge_that_has_nothing_to_learn_and_can_add_or_drop_on
     go_on(folder / "model", "dropped", fails="holds a different run (judge.encoder is None there")
     assert "the judge stays untrained" in go_on(tmp_path / "dropped", "added", *JUDGE).stderr
     assert judge(tmp_path / "added").keys() == judge(folder / "model").keys()
+
+
+@pytest.mark.parametrize(
+    ("question", "each"),
+    [
+        ("Are Ulm and Bonn both towns?", "Is {} towns?"),
+        ("Do both Ulm and Bonn have a river?", "Does {} have a river?"),
+        ("Did Ada see both Ulm and Bonn?", "Did Ada see {}?"),
+        ("Are Ulm and Bonn both on the same river?", None),
+        ("Are Ulm and Bonn both near each other?", None),
+        ("Are Ulm and Bonn twins?", None),
+        ("Is Ulm both older and larger than Bonn?", None),
+        ("Are Ulm and Pisa both towns?", None),
+    ],
+)
+def test_only_what_both_must_be_is_asked_of_each(question, each):
+    example = parse_unlabelled("", {"question": question, "context": [["Bonn", ["A."]], ["Ulm", ["B."]]]})
+    expected = [(each.format("Ulm"), [1]), (each.format("Bonn"), [0])] if each else [(question, [0, 1])]
+    assert conjuncts(example, [0, 1]) == expected
+
+
+def test_both_is_yes_only_if_each_is(folder):
+    context = [[shop, [_text(shop)]] for shop in SHOPS]
+    asked = [
+        (parse_unlabelled("", {"question": f"Are both the {a} and the {b} open?", "context": context}), cited)
+        for a, b, cited in [("mill", "bank", [0, 1]), ("mill", "pool", [0, 2]), ("bank", "pool", [1, 2])]
+    ]
+    assert [yes > 0.5 for yes in Pipeline.from_pretrained(folder / "model").judge().rule(asked)] == [
+        False,
+        True,
+        False,
+    ]
 
 
 def test_an_inference_models_own_labels_say_which_way_is_yes():
