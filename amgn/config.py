@@ -182,6 +182,8 @@ class CitingConfig(JointConfig):
 
     support_threshold: Probability = 0.5
     cited_paragraphs: Positive | None = None
+    # Without that, and with a selector of pairs: what a sentence needs to bring in a third paragraph.
+    further_threshold: Probability | None = None
     abstain: bool = False  # Whether it learns to say that the paragraphs hold no answer.
     no_answer_threshold: float = Field(default=0.5, ge=0, le=1)  # It says so above this probability.
     calibration: Calibration = Calibration()  # Fitted at the end of a run.

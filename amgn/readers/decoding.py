@@ -1,7 +1,6 @@
 """Logits -> an answer in the original text, and its supporting facts."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,14 +15,13 @@ from amgn.features.spans import TextSpans
 from amgn.nn.calibration import calibrated
 from amgn.nn.output import ReaderOutput
 from amgn.prediction import Evidence, Prediction, Quote
-from amgn.text.words import wants_span
+from amgn.readers.citing import Pairs, cite
+from amgn.text.words import wants_span, wants_yes_or_no
 
-Pairs = Mapping[frozenset[int], float]
-
-_TINY = 1e-12
 # Start and end logits are blind to length, and could join the start of one answer to the end of another.
 # Each of its first few words costs a little, and the rest nothing, so that a long name or list stays whole.
 _WORD_COST, _COSTLY_WORDS = 0.1, 6
+_ENTERTAINED = 0.02  # The odds of yes or no against a span. A reader that never learnt them is below this.
 
 
 class Answer(NamedTuple):
@@ -50,8 +48,7 @@ def decode(
     paragraphs = [sentence["paragraph"] for sentence in nodes.sentences]
     logits, source = output.support[: len(paragraphs)], answer.source
     probabilities = logits.sigmoid().tolist()
-    fitting = {pair: prob for pair, prob in (pairs or {}).items() if not source or source.paragraph in pair}
-    cited = _cite(logits.tolist(), probabilities, paragraphs, answer_nodes(nodes, answer), config, fitting)
+    cited = cite(nodes.example, logits, paragraphs, answer_nodes(nodes, answer), config, pairs or {})
     evidence = [Evidence(**nodes.sentences[s], probability=probabilities[s]) for s in cited]
     curve = config.calibration.span if source else config.calibration.yes_no
     return replace(
@@ -132,8 +129,10 @@ def read_answer(nodes: Nodes, output: ReaderOutput, max_words: int) -> Answer:
         The answer with its probability and its place.
     """
     kinds = output.answer_type.softmax(0)[:NO_ANSWER]
-    if (kind := ANSWER_TYPES[int(kinds.argmax())]) != "span" and not wants_span(nodes.example.question):
-        return Answer(kind, float(kinds.max()), None)
+    question, word = nodes.example.question, 1 + int(kinds[1:].argmax())
+    closed = wants_yes_or_no(question) and kinds[word] > _ENTERTAINED * kinds[0]
+    if closed or (kinds[word] > kinds[0] and not wants_span(question)):
+        return Answer(ANSWER_TYPES[word], float(kinds[word]), None)
     first, last = best_span(torch.tensor(nodes.word_numbers()), output.start, output.end, max_words)
     source = Quote(**nodes.span(first, last))
     prob = span_probability(output.start, output.end, first, last)
@@ -167,37 +166,3 @@ def best_token_spans(allowed: Tensor, start: Tensor, end: Tensor, max_tokens: in
     cost = _WORD_COST * torch.arange(width, device=end.device).clamp(max=_COSTLY_WORDS)
     best = (start[..., None] + ends - cost).flatten(1).argmax(1)
     return torch.stack([best // width, best // width + best % width], 1)
-
-
-def _cite(
-    logits: list[float],
-    probabilities: list[float],
-    paragraphs: list[int],
-    answering: list[int],
-    config: CitingConfig,
-    pairs: Pairs,
-) -> list[int]:
-    """The sentence nodes over the threshold, and always the best one and those `answering`.
-
-    With `cited_paragraphs`, exactly that many paragraphs are cited: each by at least its best sentence.
-    If that is two, a selector that scores pairs has a say in which, among `pairs`.
-    """
-    best: dict[int, int] = {}
-    for node in sorted(range(len(paragraphs)), key=lambda node: -logits[node]):
-        best.setdefault(paragraphs[node], node)
-    # The answer's paragraph is among those cited.
-    homes = [paragraphs[node] for node in answering] if config.cited_paragraphs else []
-    allowed = list(dict.fromkeys([*homes, *best]))[: config.cited_paragraphs]
-    votes = {
-        pair: math.log(probability + _TINY) + sum(logits[best[p]] for p in pair)
-        for pair, probability in pairs.items()
-        if pair <= best.keys()
-    }
-    if config.cited_paragraphs == 2 and votes:
-        allowed = list(max(votes, key=votes.__getitem__))
-    certain = [best[p] for p in allowed[: config.cited_paragraphs or 1]] + answering
-    return [
-        node
-        for node, probability in enumerate(probabilities)
-        if node in certain or (probability > config.support_threshold and paragraphs[node] in allowed)
-    ]

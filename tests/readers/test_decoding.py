@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -18,7 +20,7 @@ CONTEXT = [
 ]
 
 
-def prepared(context, question="Is it?"):
+def prepared(context, question="It is?"):
     example = parse_unlabelled("id", {"question": question, "context": context})
     features = samples.featurizer()(example, example.readable())
     length = len(features.input_ids)
@@ -153,3 +155,43 @@ def test_a_batch_of_best_spans_equals_each_alone(seed, length, most):
         best_span(*row, most) for row in zip(torch.where(allowed, position, -1), start, end, strict=True)
     ]
     assert best_token_spans(allowed, start, end, most).tolist() == list(map(list, alone))
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "probabilities", "cited"),
+    [
+        ("Which?", 1, [0.2, 0.1, 0.9, 0.6], [1]),
+        ("Which?", 1, [0.4, 0.1, 0.9, 0.6], [0, 1]),
+        ("Which?", 1, [0.6, 0.1, 0.9, 0.8], [0, 1, 2]),
+        ("Is it old?", None, [0.1, 0.1, 0.9, 0.1], [1]),
+        ("Is Rome in A & B?", None, [0.1, 0.1, 0.9, 0.1], [0, 1]),
+    ],
+)
+def test_a_paragraph_beyond_the_likeliest_pair_needs_more(question, answer, probabilities, cited):
+    example, features, output = prepared(CONTEXT)
+    output.support[:4] = torch.tensor(probabilities).logit()
+    peak = 9.0 * (torch.arange(len(output.start)) == features.token_paragraph.index(answer or 0) + 1)
+    output = output._replace(start=peak, end=peak)
+    pairs = {frozenset({0, 1}): 0.98, frozenset({1, 2}): 0.01, frozenset({0, 2}): 0.01}
+    nodes = Nodes(replace(example, question=question), features)
+    assert list(decode(nodes, output, AMGNConfig(further_threshold=0.7), pairs).cited_indices) == cited
+
+
+@pytest.mark.parametrize(
+    ("question", "closed"),
+    [
+        ("Does holiday roll over?", True),
+        ("Do both A and B have a head or an editor?", True),
+        ("Is Rome or Paris older?", False),
+        ("Can you name the river?", False),
+        ("Is it known where Rome is?", False),
+        ("Island of Rome?", False),
+    ],
+)
+def test_a_closed_question_gets_yes_or_no_from_a_reader_that_knows_them(question, closed):
+    example, features, output = prepared(CONTEXT)
+    output = output._replace(answer_type=torch.tensor([3.0, 0, 1]))
+    prediction = decode(Nodes(replace(example, question=question), features), output, AMGNConfig())
+    assert (prediction.answer == "no") == prediction.is_yes_or_no == closed
+    output = output._replace(answer_type=torch.tensor([9.0, 0, 1]))
+    assert decode(Nodes(replace(example, question=question), features), output, AMGNConfig()).source

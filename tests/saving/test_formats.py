@@ -130,6 +130,8 @@ def test_a_model_in_format_3_predicts_what_it_did_when_saved(format_3):
         assert set(found.supporting_facts) == {*map(tuple, wanted["supporting_facts"]), *home}
         if (pipeline.config.reader.kind, index) == ("dfgn", 0):  # Each word of a span now costs a little.
             assert (wanted["answer"], found.answer) == ("an iron lattice tower in Paris. It", "It")
+        elif (pipeline.config.reader.kind, index) == ("dfgn", 2):  # "Are ... both rivers?" now gets no span.
+            assert (wanted["answer"], found.answer) == ("Tyrrhenian", "yes")
         else:
             assert found.answer == wanted["answer"]
             assert found.confidence == pytest.approx(wanted["confidence"], abs=1e-3)
