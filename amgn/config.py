@@ -184,6 +184,7 @@ class CitingConfig(JointConfig):
     cited_paragraphs: Positive | None = None
     # Without that, and with a selector of pairs: what a sentence needs to bring in a third paragraph.
     further_threshold: Probability | None = None
+    reread: bool = False  # Whether a search's paragraphs are read again, without those that were not needed.
     abstain: bool = False  # Whether it learns to say that the paragraphs hold no answer.
     no_answer_threshold: float = Field(default=0.5, ge=0, le=1)  # It says so above this probability.
     calibration: Calibration = Calibration()  # Fitted at the end of a run.

@@ -9,7 +9,7 @@ from typing import Self
 
 import torch
 
-from amgn.config import EncoderConfig
+from amgn.config import CitingConfig, EncoderConfig
 from amgn.data.example import Example
 from amgn.data.records import parse_question, parse_unlabelled
 from amgn.data.selection import Selection
@@ -85,11 +85,11 @@ class Pipeline:
             load_tokenizer(folder / "selector").backend_tokenizer, config.selector.max_length
         )
         answer = reader.answerer(load_tokenizer(folder / "reader").backend_tokenizer)
-        judge = config.judge and cache(
-            partial(_load_judge, folder.absolute(), config.judge, device, precision)
-        )
-        if config.judge and config.judge.adapter_rank:
-            fetch_weights(config.judge.encoder)
+        judge = None
+        if config.judge:
+            judge = cache(partial(_load_judge, folder.absolute(), config.judge, device, precision))
+            if config.judge.adapter_rank:
+                fetch_weights(config.judge.encoder)
         return cls(config, selector, encode, reader, answer, device, precisions, judge)
 
     def __call__(self, question: str, paragraphs: Paragraphs) -> Prediction:
@@ -162,10 +162,8 @@ class Pipeline:
         """Predictions with all that a page shows. `selections` stand in for the selector's."""
         asked = [recase(replace(example, labels=None)) for example in examples]
         try:
-            found = self.answer(
-                asked, selections or self.selector.select(self.encode_pair, asked), batch_size
-            )
-            found = self._judged(found)
+            selections = selections or self.selector.select(self.encode_pair, asked)
+            found = self._judged(self._read(asked, selections, batch_size))
         except FloatingPointError as error:
             cause = "use another precision" if "fp16" in self.precisions else "its weights are damaged"
             raise UserError(f"{error}; {cause}") from None
@@ -176,6 +174,22 @@ class Pipeline:
             replace(explanation, example=replace(explanation.example, question=example.question))
             for explanation, example in zip(found, examples, strict=True)
         ]
+
+    def _read(
+        self, asked: Sequence[Example], selections: Sequence[Selection], size: int
+    ) -> list[Explanation]:
+        """A search hands over paragraphs to be safe, and they mislead. `reader.reread` then drops them."""
+        found, config = self.answer(asked, selections, size), self.reader.config
+        fewer = {
+            at: selection.around(found[at].prediction.cited_indices)
+            for at, selection in enumerate(selections)
+            if isinstance(config, CitingConfig) and config.reread and asked[at].retrieved
+        }
+        if again := [at for at in fewer if len(fewer[at].paragraphs) < len(selections[at].paragraphs)]:
+            second = self.answer([asked[at] for at in again], [fewer[at] for at in again], size)
+            for at, explanation in zip(again, second, strict=True):
+                found[at] = explanation
+        return found
 
     def _judged(self, found: list[Explanation]) -> list[Explanation]:
         """The same, with each yes or no as the judge has it."""

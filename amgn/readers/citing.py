@@ -8,6 +8,7 @@ from torch import Tensor
 from amgn.config import CitingConfig
 from amgn.data.example import Example
 from amgn.features.named import named_pair
+from amgn.text.words import stems
 
 Pairs = Mapping[frozenset[int], float]
 
@@ -58,6 +59,10 @@ def cite(
         likely = probabilities[best[second]] > _PARTNER * config.support_threshold
         needed = [first] * (not answering) + [second] * bool(compared or likely)
         allowed = [*pair, *(p for p in best if probabilities[best[p]] > config.further_threshold)]
+        # Of three paragraphs, the middle one may rightly share nothing with the question.
+        aside = stems(example.question).isdisjoint(stems(example.paragraphs[second].layout()[0]))
+        if aside and not compared and set(allowed) == pair and second not in homes:
+            allowed, needed = [first], [first] * (not answering)
     else:
         allowed, needed = list(best), list(best)[:1]
     certain = {*answering, *(best[p] for p in needed)}

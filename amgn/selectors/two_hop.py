@@ -37,7 +37,7 @@ _BEAM = 10  # First paragraphs that are followed up, which keeps the cost linear
 _CLUE_SCALE = 1 / 40
 _LOGIT_SCALE = 0.3  # A re-ranker's logits are far surer than they should be of a second hop.
 _NEVER = -1e9
-_CERTAIN = 0.9999
+_CERTAIN = 0.99
 
 
 class Reading(NamedTuple):
@@ -131,16 +131,19 @@ class TwoHopSelector(Selector):
     @torch.inference_mode()
     def select(self, encode: PairEncoder, examples: Sequence[Example]) -> list[Selection]:
         return [
-            choose(pairs, self.config.top_k, self._coverage(example))
+            choose(pairs, self.config.top_k, *self._enough(example))
             for example, pairs in zip(examples, self.score_pairs(encode, examples), strict=True)
         ]
 
-    def _coverage(self, example: Example) -> float:
-        if not example.retrieved:
-            return self.config.coverage
-        # Its certainty was learnt where the right pair is always there, which a search cannot promise. But
-        # where the search's priors agree with it, a third paragraph only misleads a reader of two hops.
-        return max(self.config.coverage, _CERTAIN) if example.priors and self.config.top_k <= 3 else 1
+    def _enough(self, example: Example) -> tuple[float, int]:
+        """The coverage and the count at which to stop.
+
+        Its certainty was learnt where the right pair is always there, which a search cannot promise. So it
+        must be surer, with the search's priors behind it, or else it hands over a third paragraph.
+        """
+        if example.priors:
+            return max(self.config.coverage, _CERTAIN), 2
+        return self.config.coverage, 3 if example.retrieved else 2
 
     @torch.inference_mode()
     def score_pairs(
@@ -205,8 +208,8 @@ class TwoHopSelector(Selector):
         }
 
 
-def choose(chains: dict[tuple[int, int], float], top_k: int, coverage: float) -> Selection:
-    """The likeliest pair, then more paragraphs until they hold the right pair with chance `coverage`."""
+def choose(chains: dict[tuple[int, int], float], top_k: int, coverage: float, fewest: int = 2) -> Selection:
+    """The likeliest pair, then more until `fewest` or more hold the right pair with chance `coverage`."""
 
     def together(i: int, j: int) -> float:
         return chains.get((i, j), 0.0) + chains.get((j, i), 0.0)
@@ -214,7 +217,7 @@ def choose(chains: dict[tuple[int, int], float], top_k: int, coverage: float) ->
     best = max(chains, key=lambda pair: (together(*pair), chains[pair]))
     chosen, covered = list(dict.fromkeys(best))[:top_k], together(*best)
     others = sorted({p for pair in chains for p in pair} - set(chosen))
-    while others and len(chosen) < top_k and (coverage == 1 or covered < coverage):
+    while others and len(chosen) < top_k and (coverage == 1 or covered < coverage or len(chosen) < fewest):
         gain = {p: sum(together(p, q) for q in chosen) for p in others}
         chosen.append(max(others, key=gain.__getitem__))
         others.remove(chosen[-1])

@@ -18,11 +18,13 @@ def _rows(pipeline: Pipeline, examples: Sequence[Example]) -> list[Figures]:
     rows = []
     with progress("scoring", len(examples)) as bar:
         for window in windows(examples, 8):
-            for asked, shown in zip(
-                window, pipeline.explain(window, chains=False, abstain=False), strict=True
-            ):
+            selections = pipeline.select(window)
+            explanations = pipeline.explain(window, selections, chains=False, abstain=False)
+            for asked, selection, shown in zip(window, selections, explanations, strict=True):
                 # CogQA adds to the paragraphs that it was given.
                 figures = question_figures(replace(shown.example, labels=asked.labels), shown.prediction)
+                if asked.is_covered_by(selection.paragraphs):  # A second reading may have had fewer.
+                    figures["gold paragraphs selected"] = True
                 figures["gold among the candidates"] = asked.is_covered_by(asked.readable())
                 figures["read beyond the candidates"] = max(shown.prediction.paragraph_indices) >= len(
                     asked.paragraphs

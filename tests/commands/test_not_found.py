@@ -10,6 +10,7 @@ import torch
 from amgn import Pipeline
 from amgn.config import Calibration
 from amgn.data.example import Labels
+from amgn.data.selection import Selection
 from amgn.errors import UserError
 from amgn.features.features import NO_ANSWER
 from amgn.features.featurize import Featurizer
@@ -96,6 +97,20 @@ def test_python_gets_found_and_a_calibrated_confidence(folder):
     pipeline.reader.config = pipeline.reader.config.model_copy(update={"calibration": Calibration()})
     raw = pipeline(questions[0], [("Towns", [_text("Pisa")])]).confidence
     assert known.confidence == pytest.approx(calibrated(raw, curves.span), abs=1e-4) != raw
+
+
+@pytest.mark.parametrize(
+    ("reread", "retrieved", "count"), [(True, True, 2), (True, False, 3), (False, True, 3)]
+)
+def test_a_second_reading_keeps_what_was_cited_and_its_likeliest_pair(folder, reread, retrieved, count):
+    pipeline = Pipeline.from_pretrained(folder / "model")
+    changes = {"reread": reread, "cited_paragraphs": 1}
+    pipeline.reader.config = pipeline.reader.config.model_copy(update=changes)
+    example = replace(samples.examples()[0], retrieved=retrieved)
+    pairs = {frozenset({0, 1}): 0.5, frozenset({0, 2}): 0.3, frozenset({1, 2}): 0.2}
+    selection = Selection([1, 0, 2], pairs)
+    assert len(pipeline.explain([example], [selection])[0].prediction.paragraph_indices) == count
+    assert [selection.around(cited).paragraphs for cited in ([0], [2], [1, 2])] == [[1, 0], [0, 2], [1, 2]]
 
 
 def test_predict_abstains_only_on_data_that_has_unanswerable_questions(amgn_command, folder, tmp_path):

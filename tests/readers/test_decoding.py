@@ -160,8 +160,9 @@ def test_a_batch_of_best_spans_equals_each_alone(seed, length, most):
 @pytest.mark.parametrize(
     ("question", "answer", "probabilities", "cited"),
     [
-        ("Which?", 1, [0.2, 0.1, 0.9, 0.6], [1]),
-        ("Which?", 1, [0.4, 0.1, 0.9, 0.6], [0, 1]),
+        ("How far?", 1, [0.2, 0.1, 0.9, 0.6], [1]),
+        ("How far?", 1, [0.4, 0.1, 0.9, 0.6], [0, 1]),
+        ("Which?", 1, [0.8, 0.1, 0.9, 0.6], [1]),  # The second has no word of the question.
         ("Which?", 1, [0.6, 0.1, 0.9, 0.8], [0, 1, 2]),
         ("Is it old?", None, [0.1, 0.1, 0.9, 0.1], [1]),
         ("Is Rome in A & B?", None, [0.1, 0.1, 0.9, 0.1], [0, 1]),

@@ -64,12 +64,12 @@ def test_a_searchs_priors_are_added_to_the_logits(selector, encode, seed):
     )
 
 
-@pytest.mark.parametrize(("top_k", "prior", "count"), [(3, 30.0, 2), (3, 6.0, 3), (4, 30.0, 4)])
-def test_a_search_spares_a_two_hop_reader_the_third_paragraph_only_if_certain(encode, top_k, prior, count):
-    settings = ["selector.kind=two-hop", "selector.coverage=0.5", f"selector.top_k={top_k}"]
+@pytest.mark.parametrize(("top_k", "prior", "count"), [(3, 30.0, 2), (3, 4.0, 3), (4, 30.0, 2), (4, None, 3)])
+def test_a_search_spares_a_reader_the_third_paragraph_only_if_certain(encode, top_k, prior, count):
+    settings = ["selector.kind=two-hop", "selector.coverage=0.1", f"selector.top_k={top_k}"]
     example = samples.examples()[0]
     slots = range(len(example.paragraphs))
-    priors = [[prior * (i + j == 1) for j in slots] for i in slots]
+    priors = [[prior * (i + j == 1) for j in slots] for i in slots] if prior else ()
     asked = replace(example, retrieved=True, priors=priors)
     (chosen,) = samples.selector(load_recipe("tiny", settings)).eval().select(encode, [asked])
     assert len(chosen.paragraphs) == count

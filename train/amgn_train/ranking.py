@@ -29,10 +29,8 @@ def _is_left_out(position: int, example: Example, questions: Questions, recipe: 
     """Whether it is one of the yes-or-no questions that a draw puts beyond `recipe.reader_yes_no`."""
     if not (recipe.reader_yes_no and example.labels and is_yes_or_no(example.labels)):
         return False
-    return (
-        np.random.default_rng([recipe.seed, position, 2]).integers(questions.yes_no_count)
-        >= recipe.reader_yes_no
-    )
+    draw = np.random.default_rng([recipe.seed, position, 2]).integers(questions.yes_no_count)
+    return int(draw) >= recipe.reader_yes_no
 
 
 @for_any_length()
@@ -71,7 +69,7 @@ def choose_paragraphs(
                 selected = ranked.get(name) or example.readable()
                 random = np.random.default_rng([recipe.seed, position, 1])  # Apart from the shuffle's.
                 if position in questions.borrowed:
-                    reads = list(selected[: 1 + random.integers(top_k)])
+                    reads = list(selected[: 1 + int(random.integers(top_k))])
                 else:
                     reads = training_paragraphs(example, selected, top_k)
                 mine[position] = without_gold(example, reads) if random.random() < recipe.withhold else reads
