@@ -65,7 +65,7 @@ print(amgn_kernels.backend_for("cpu", __import__("torch").float32))
 print(amgn.Pipeline.from_pretrained("model")("Where?", [("Rome", ["In Italy."])]).supporting_facts)
 """
     assert run(sys.executable, "-c", script, PYTHONPATH=str(site)).splitlines() == ["cpp", "(('Rome', 0),)"]
-    for folder in ("amgn/starter", "amgn/sample", "amgn/explain"):
+    for folder in ("amgn/starter", "amgn/fast", "amgn/sample", "amgn/explain"):
         packaged, wanted = (
             {p.name for p in (root / folder).rglob("*.*") if p.suffix != ".pyc"} for root in (site, ROOT)
         )

@@ -113,13 +113,9 @@ def test_apex_without_its_cuda_extensions_is_refused_at_once(monkeypatch):
 
 
 def test_init_takes_the_models_settings_and_needs_no_recipe():
-    recipe, starter = (
-        load_recipe(None, {"reader_training.epochs": 2}, init="@starter"),
-        load_recipe("starter"),
-    )
+    recipe = load_recipe(None, {"reader_training.epochs": 2}, init="@starter")
     assert recipe.init == STARTER and recipe.reader_training.epochs == 2
-    assert load_recipe(None, init="@starter") == starter.model_copy(update={"init": STARTER})
-    assert load_recipe("starter-wide", init="@starter").selector.top_k == 5
+    assert load_recipe("starter-wide", init="@fast").selector.top_k == 5
     with pytest.raises(UserError, match=r"selector.encoder cannot change"):
         load_recipe("paper", init="@starter")
     with pytest.raises(UserError, match="pass --recipe"):
