@@ -1,4 +1,4 @@
-"""The commands as users run them, start-up included, with the starter model or --model."""
+"""The commands as users run them, start-up included, with @starter or --model."""
 
 import json
 import os

@@ -301,7 +301,7 @@ def test_the_quality_report_agrees_with_evaluate(predict, amgn_command, model, t
         printed = amgn_command("evaluate", tmp_path / "out.json", samples.TRAIN, "--json").stdout
         scores.append(100 * json.loads(printed)["joint_f1"])
     quality.main([samples.TRAIN, str(model), str(other)])
-    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "joint F1" in line]
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "  joint F1" in line]
     assert [row[2] for row in rows] == [f"{score:.1f}" for score in scores]
     gap, low, high = (float(figure.strip("[,]")) for figure in rows[1][-3:])
     assert gap == pytest.approx(scores[1] - scores[0], abs=0.06) and low < gap < high < 0
