@@ -1,4 +1,4 @@
-"""A whole prediction, beside ONNX Runtime running only the two encoders, in int8, on the same text."""
+"""A whole prediction of @fast, beside ONNX Runtime running only two of its encoders, in int8."""
 
 import importlib
 from collections.abc import Callable, Sequence
@@ -80,7 +80,7 @@ def test_against_onnx_runtime(
     from amgn.utils.memory import keep_freed_memory
 
     keep_freed_memory()
-    examples, folder = list(read(data, parse_unlabelled))[-_QUESTIONS:], locate(None)
+    examples, folder = list(read(data, parse_unlabelled))[-_QUESTIONS:], locate("@fast")
     pipeline = Pipeline.from_pretrained(folder)
     selector, reader = pipeline.config.selector, pipeline.config.reader
     encode = PairEncoder(load_tokenizer(folder / "reader").backend_tokenizer, reader.max_length)
