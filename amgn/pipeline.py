@@ -180,10 +180,12 @@ class Pipeline:
     ) -> list[Explanation]:
         """A search hands over paragraphs to be safe, and they mislead. `reader.reread` then drops them."""
         found, config = self.answer(asked, selections, size), self.reader.config
+        if not (isinstance(config, CitingConfig) and config.reread):
+            return found
         fewer = {
             at: selection.around(found[at].prediction.cited_indices)
             for at, selection in enumerate(selections)
-            if isinstance(config, CitingConfig) and config.reread and asked[at].retrieved
+            if asked[at].retrieved
         }
         if again := [at for at in fewer if len(fewer[at].paragraphs) < len(selections[at].paragraphs)]:
             second = self.answer([asked[at] for at in again], [fewer[at] for at in again], size)

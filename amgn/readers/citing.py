@@ -57,12 +57,14 @@ def cite(
         # A yes or no about two things rests on both, though one may be enough to say no.
         compared = not answering and named_pair(example, pair)
         likely = probabilities[best[second]] > _PARTNER * config.support_threshold
-        needed = [first] * (not answering) + [second] * bool(compared or likely)
+        needed = [] if answering else [first]
         allowed = [*pair, *(p for p in best if probabilities[best[p]] > config.further_threshold)]
         # Of three paragraphs, the middle one may rightly share nothing with the question.
         aside = stems(example.question).isdisjoint(stems(example.paragraphs[second].layout()[0]))
         if aside and not compared and set(allowed) == pair and second not in homes:
-            allowed, needed = [first], [first] * (not answering)
+            allowed = [first]
+        elif compared or likely:
+            needed.append(second)
     else:
         allowed, needed = list(best), list(best)[:1]
     certain = {*answering, *(best[p] for p in needed)}
