@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from amgn.prediction import Prediction
     from amgn.retrieval import Collection, Retriever
 
+__version__ = "0.5.0"
 __all__ = ["Collection", "Paragraph", "Pipeline", "Prediction", "Retriever"]
 _MODULES = {
     "Collection": "retrieval",

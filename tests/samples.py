@@ -8,7 +8,7 @@ from string import ascii_lowercase
 
 import torch
 from hypothesis import strategies as st
-from transformers import BertForTokenClassification, BertModel, BertTokenizer
+from transformers import AutoConfig, AutoModel, BertForTokenClassification, BertModel, BertTokenizer
 
 from amgn.data.records import parse_labelled
 from amgn.features.featurize import Featurizer
@@ -88,6 +88,49 @@ def save_encoder(folder):
     torch.manual_seed(0)
     for part in (BertModel(load_architecture(load_recipe("tiny").reader)), tokenizer()):
         part.save_pretrained(folder)
+
+
+# What each family's published configurations have beyond BERT's settings, at a tiny size.
+FAMILIES = {
+    "roberta": {"type_vocab_size": 1},
+    "bert": {},
+    "albert": {"embedding_size": 8, "classifier_dropout_prob": 0.0},
+    "electra": {"embedding_size": 8},
+    "deberta-v2": {  # DeBERTa-v3 is of this type.
+        "relative_attention": True,
+        "position_buckets": 16,
+        "norm_rel_ebd": "layer_norm",
+        "share_att_key": True,
+        "pos_att_type": ["p2c", "c2p"],
+        "position_biased_input": False,
+        "type_vocab_size": 0,
+        "pooler_hidden_size": 16,
+    },
+    "modernbert": {
+        "local_attention": 16,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "cls_token_id": 1,
+        "sep_token_id": 2,
+    },
+}
+
+
+def save_family(folder, family):
+    """A random encoder of that family. Returns the settings that make it both selector and reader."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    architecture = AutoConfig.for_model(
+        family, vocab_size=2000, max_position_embeddings=260, pad_token_id=0, **sizes, **FAMILIES[family]
+    )
+    for part in (AutoModel.from_config(architecture), tokenizer()):
+        part.save_pretrained(folder)
+    return family_settings(folder)
+
+
+def family_settings(folder):
+    values = f"encoder={folder}", "hidden_dropout=0", "attention_dropout=0"
+    return [f"{part}.{value}" for part in ("selector", "reader") for value in values]
 
 
 _pieces = st.sampled_from(

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from amgn import __version__
 from amgn.data.example import Convention, Example
 from amgn.data.files import read
 from amgn.data.gold import has_unanswerable, shared_convention
@@ -79,7 +79,7 @@ def predict_file(
 
         folder = locate(model)
         pipeline = Pipeline.from_pretrained(folder, precision=precision)
-        maker = f"{version('amgn')} {digest_model(folder)} {pipeline.precisions}"
+        maker = f"{__version__} {digest_model(folder)} {pipeline.precisions}"
         maker += f" {collection.edition}" if collection else ""
         abstain = pipeline.config.reader.can_abstain and has_unanswerable(source)
         maker += " abstaining" if abstain else ""

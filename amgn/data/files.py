@@ -3,7 +3,8 @@
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -33,8 +34,33 @@ _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<config>[\w.-]+))?:(?P<split>\w+)")
 
 
+class DataSource:
+    """A file, a folder or a hub data set that may be read many times. A data set is loaded only once."""
+
+    def __init__(self, name: str | Path) -> None:
+        self._name = str(name)
+
+    def __str__(self) -> str:
+        return self._name
+
+    def __iter__(self) -> Iterator[Any]:
+        path = Path(self._name)
+        return file_values(path, unbundle) if path.exists() and not path.is_dir() else iter(self._data_set)
+
+    @cached_property
+    def _data_set(self) -> Iterable[Any]:
+        if Path(self._name).is_dir():
+            return _saved_records(Path(self._name))
+        if hub := _HUB_NAME.fullmatch(self._name):
+            return _hub_records(self._name, **hub.groupdict())
+        raise UserError(
+            f"{self}: no such file. Name a hub data set as OWNER/NAME[:CONFIG]:SPLIT, "
+            "for example hotpotqa/hotpot_qa:distractor:train."
+        )
+
+
 def read(
-    source: str | Path,
+    source: str | Path | DataSource,
     parse: Callable[[str, Mapping[str, Any]], T],
     *,
     limit: int | None = None,
@@ -42,7 +68,8 @@ def read(
 ) -> Iterator[T]:
     """Yield `parse(id, record)` for each record of a file, or of the hub's OWNER/NAME[:CONFIG]:SPLIT."""
     seen: dict[str, int] = {}
-    for position, record in enumerate(islice(_records(str(source)), limit)):
+    source = source if isinstance(source, DataSource) else DataSource(source)
+    for position, record in enumerate(islice(source, limit)):
         where = f"{source}: record {position + 1}"
         if not isinstance(record, Mapping):
             raise UserError(f"{where} must be a JSON object, got {record!r:.80}")
@@ -55,18 +82,6 @@ def read(
             raise UserError(f"{where} (id {id!r:.80}): {error}") from None
     if not seen:
         raise UserError(f"{source} holds no records")
-
-
-def _records(source: str) -> Iterator[Any]:
-    path = Path(source)
-    if not path.exists():
-        if hub := _HUB_NAME.fullmatch(source):
-            return _hub_records(source, **hub.groupdict())
-        raise UserError(
-            f"{source}: no such file. Name a hub data set as OWNER/NAME[:CONFIG]:SPLIT, "
-            "for example hotpotqa/hotpot_qa:distractor:train."
-        )
-    return _saved_records(path) if path.is_dir() else file_values(path, unbundle)
 
 
 def file_values(path: Path, split: Callable[[Iterator[Any]], Iterator[Any]] = iter) -> Iterator[Any]:
@@ -151,7 +166,7 @@ def _arrow_batches(source: Any, head: bytes) -> Iterator[Any]:
     return map(table.get_batch, range(table.num_record_batches))
 
 
-def _saved_records(folder: Path) -> Iterator[Any]:
+def _saved_records(folder: Path) -> Iterable[Any]:
     """What `datasets` wrote with `save_to_disk`."""
     if not any((folder / name).is_file() for name in ("state.json", "dataset_dict.json")):
         raise UserError(f"{folder} is a folder that save_to_disk did not write. Name a file in it.")
@@ -167,13 +182,13 @@ def _saved_records(folder: Path) -> Iterator[Any]:
                 f"{folder} holds several splits. Name one: {', '.join(str(folder / s) for s in saved)}"
             )
         (saved,) = saved.values()
-    yield from saved.with_format(None)
+    return saved.with_format(None)
 
 
-def _hub_records(source: str, name: str, config: str | None, split: str) -> Iterator[Any]:
+def _hub_records(source: str, name: str, config: str | None, split: str) -> Iterable[Any]:
     import datasets
 
     try:
-        yield from datasets.load_dataset(name, config, split=split)
+        return datasets.load_dataset(name, config, split=split)
     except (OSError, ValueError) as error:
         raise UserError(f"cannot load the hub data set {source}: {error}") from None

@@ -4,13 +4,20 @@ import inspect
 from typing import Any
 
 from torch import nn
-from transformers import AutoModel, AutoModelForQuestionAnswering, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_MAPPING,
+    AutoModel,
+    AutoModelForQuestionAnswering,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from amgn.config import SCRATCH, EncoderConfig
 from amgn.errors import UserError
 from amgn.features.batch import TokenBatch
 from amgn.nn.lora import add_adapters
 from amgn.nn.scratch import scratch_architecture
+from amgn.utils.attention import without_cudnn_attention
 from amgn.utils.pretrained import check_size, load_config, load_model, loading, uses_sdpa
 from amgn.utils.pretrained import load_tokenizer as load_tokenizer
 
@@ -48,6 +55,15 @@ def load_architecture(config: EncoderConfig) -> PreTrainedConfig:
     return architecture
 
 
+def check_recomputes(config: EncoderConfig, architecture: PreTrainedConfig) -> None:
+    """Refuse an encoder for which transformers has no gradient checkpointing. No weights are fetched."""
+    if not getattr(MODEL_MAPPING[type(architecture)], "supports_gradient_checkpointing", True):
+        raise UserError(
+            f"{config.encoder} is of the family {architecture.model_type}, which has no "
+            "gradient_checkpointing. To save memory, lower micro_batch_size instead."
+        )
+
+
 def build(
     auto_class: Any, config: EncoderConfig, architecture: PreTrainedConfig, pretrained: bool
 ) -> PreTrainedModel:
@@ -73,6 +89,7 @@ def build_reader(
     return model.base_model, getattr(model, "qa_outputs", None)
 
 
+@without_cudnn_attention()
 def run(model: PreTrainedModel, tokens: TokenBatch, **options: Any) -> Any:
     """The model's output for (B, L) tokens."""
     inputs = {

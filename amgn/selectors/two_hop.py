@@ -51,7 +51,8 @@ class Reading(NamedTuple):
 
 def _matches(batch: PairBatch, width: int) -> Tensor:
     """(B, M, 3): whether the paragraph has each question token, has it with the next, and has it early."""
-    ids, position = batch.tokens.input_ids, torch.arange(batch.question_mask.shape[1]).to(batch.relevant)
+    ids = batch.tokens.input_ids
+    position = torch.arange(ids.shape[1], dtype=batch.relevant.dtype, device=ids.device)
     after = position - (batch.question_mask * position).amax(1, keepdim=True)
     same = (ids[:, :width, None] == ids[:, None]) & (batch.tokens.mask & (after > 0))[:, None]
     same &= batch.question_mask[:, :width, None]

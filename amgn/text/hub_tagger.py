@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForTokenClassification
 
 from amgn.text.words import Span
-from amgn.utils.attention import for_any_length
+from amgn.utils.attention import without_cudnn_attention
 from amgn.utils.pretrained import load_config, load_model, load_tokenizer
 
 _OVERLAP = 16  # Tokens that two windows of a long text share.
@@ -44,7 +44,7 @@ class HubTagger:
         return [known[text] for text in texts]
 
     @torch.inference_mode()
-    @for_any_length()
+    @without_cudnn_attention()
     def tag(self, texts: Sequence[str]) -> list[list[Span]]:
         """Run the model. The longest spans come first, so that they win where two windows disagree."""
         windows = [

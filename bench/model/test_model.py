@@ -117,7 +117,7 @@ def test_training_step(benchmark: Any, results: Results, rehearse: bool) -> None
     def ours() -> None:
         for number, passes in enumerate(loaded):
             trainer.step(number, passes, rate=0.0)
-        trainer.read_losses()
+        trainer.read_steps()
 
     runs = {"whole": ours, _PLAIN: _plain_loop(plain, [load(group.tolist()) for group in groups], recipe)}
     timings = interleave(runs, benchmark, budget=0 if rehearse else 10.0)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from amgn.data.files import read
 from amgn.data.records import parse_labelled, parse_unlabelled
 from amgn.errors import UserError
+from amgn_train.data.questions import Questions
 from tests import samples
 
 
@@ -49,6 +50,9 @@ def test_parquet_and_the_hub(tmp_path, monkeypatch):
     hub = {("owner/set", "distractor", "train"): datasets.Dataset(table)}
     monkeypatch.setattr(datasets, "load_dataset", lambda name, config, split: hub[name, config, split])
     assert list(read("owner/set:distractor:train", parse_labelled, limit=3)) == samples.examples()[:3]
+    questions = Questions("owner/set:distractor:train", None, unique_ids=True)
+    hub.clear()  # A run loads it once, however many passes it makes.
+    assert list(questions) == list(questions) == samples.examples()
 
     (tmp_path / "cut").write_bytes((tmp_path / "data").read_bytes()[:-100])
     with pytest.raises(UserError, match="cut-off Parquet"):

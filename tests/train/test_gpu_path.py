@@ -19,7 +19,7 @@ from amgn_train.ranks import Ranks
 from amgn_train.recipe import load_recipe
 from amgn_train.trainer import Trainer
 from tests import samples
-from tests.train.stages import reader_stage, selector_stage
+from tests.train.stages import reader_stage, selector_stage, with_a_nan
 
 ALONE = Ranks(samples.CPU)
 STAGES = [(kind, part) for kind in READERS for part in reader_type(kind).parts]
@@ -39,7 +39,9 @@ def stage_of(kind, part):
 
 
 class Waits(TorchFunctionMode):
-    """The calls that would read a GPU's memory, or need a shape that depends on it."""
+    """The calls that would read a GPU's memory, need a shape that depends on it, or make a tensor off it."""
+
+    MAKERS = ("arange", "zeros", "ones", "full", "empty", "eye", "tensor", "linspace", "rand", "randn")
 
     READS = (
         *("item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__", "__contains__"),
@@ -57,6 +59,8 @@ class Waits(TorchFunctionMode):
             self.found += [name for index in indices if getattr(index, "dtype", None) == torch.bool]
         elif name in self.READS or (name == "where" and len(args) == 1):
             self.found.append(name)
+        elif name in self.MAKERS and "device" not in (kwargs or {}):
+            self.found.append(f"{name} on the CPU")
         return function(*args, **kwargs or {})
 
 
@@ -68,11 +72,18 @@ def test_a_step_never_waits_for_the_device_and_padding_changes_no_loss(kind, par
     with Waits() as waits:
         trainer.step(0, passes, 1.0)
         assert not waits.found
-        trainer.read_losses()
+        trainer.read_steps()
         assert waits.found == ["tolist"]
     model = stage.model.eval()
     padded, plain = (model.loss(model(batch), batch) for batch in (passes[0][0], stage.load([0, 5])))
     torch.testing.assert_close(padded, plain)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_nan_gradient_ends_the_run_unless_loss_scaling_skips_it(precision):
+    ending = with_a_nan([f"precision={precision}"], ALONE)
+    assert ending == [[2], 1] if precision == "fp16" else "gradients are not finite at step 2" in ending
+    assert "not finite before the first step" in with_a_nan([f"precision={precision}"], ALONE, step=0)
 
 
 @pytest.mark.parametrize("pad", [True, False])

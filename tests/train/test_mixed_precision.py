@@ -29,7 +29,7 @@ def losses(precision, backend):
     )
     for step in range(12):
         trainer.step(step, trainer.load(range(4)), rate=0.5)
-    return trainer.read_losses()
+    return [step.loss for step in trainer.read_steps()]
 
 
 @pytest.fixture(scope="module")

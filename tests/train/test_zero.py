@@ -78,6 +78,8 @@ def folder(tmp_path_factory):
     }
     (folder / "deepspeed.json").write_text(json.dumps(own))
     samples.save_encoder(folder / "encoder")
+    for family in samples.FAMILIES:
+        samples.save_family(folder / family, family)
     samples.save_tagger(folder / "tagger")
     (folder / "caches").mkdir()
     jobs.train(jobs.ADAM, ALONE, save=folder / "halfway-alone")
@@ -104,9 +106,29 @@ def test_each_readers_parts_match_one_process(folder, kind, part, stage, precisi
     assert_matches_one_process(result, [f"reader.kind={kind}"], precision, part)
 
 
+@pytest.mark.parametrize(("family", "part", "stage"), jobs.FAMILIES)
+def test_each_family_of_encoders_matches_one_process(folder, family, part, stage):
+    expected = in_one_process(tuple(samples.family_settings(folder / family)), part, steps=2)
+    torch.testing.assert_close(
+        load_file(folder / f"{family}-{part}-{stage}.safetensors"), expected, rtol=0, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize(("stage", "precision"), jobs.NOT_FINITE)
+def test_one_ranks_nan_gradient_ends_the_run_on_all_unless_loss_scaling_skips_it(folder, stage, precision):
+    for rank in (0, 1):
+        ending = json.loads((folder / f"not-finite-{rank}.json").read_text())[f"{precision}-{stage}"]
+        assert ending == [[2], 1] if precision == "fp16" else "gradients are not finite at step 2" in ending
+
+
+@pytest.mark.parametrize(("passes", "types"), [(1, None), (2, {"grad_accum_dtype": "fp32"})])
+def test_passes_are_summed_in_float32(passes, types):
+    assert zero.deepspeed_config(load_recipe("paper"), passes).get("data_types") == types
+
+
 @cache
-def in_one_process(settings, part):
-    return jobs.train([*jobs.PLAIN, *settings], ALONE, part=part)
+def in_one_process(settings, part, steps=None):
+    return jobs.train([*jobs.PLAIN, *settings], ALONE, jobs.BATCHES[:steps], part=part)
 
 
 @cache

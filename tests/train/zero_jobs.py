@@ -26,7 +26,7 @@ from amgn_train.ranks import join
 from amgn_train.recipe import load_recipe
 from amgn_train.trainer import Trainer
 from tests import samples
-from tests.train.stages import reader_stage, selector_stage
+from tests.train.stages import reader_stage, selector_stage, with_a_nan
 
 # SGD, since Adam hides a wrong gradient scale, and for the same reason no clipping unless it is the subject.
 PLAIN = [
@@ -44,6 +44,10 @@ CONFIGURATIONS = {
     **{f"accumulated-{stage}": [f"zero_stage={stage}", "micro_batch_size=1"] for stage in (1, 2, 3)},
     **{f"offloaded-{stage}": [f"zero_stage={stage}", "offload_optimizer=true"] for stage in (2, 3)},
     **{f"clipped-{stage}": [f"zero_stage={stage}", "max_grad_norm=0.5"] for stage in (1, 3)},
+    **{
+        f"bf16-accumulated-{s}": [f"zero_stage={s}", "precision=bf16", "micro_batch_size=1"]
+        for s in (1, 2, 3)
+    },
     "recomputed": ["zero_stage=3", "gradient_checkpointing=true"],
     "shared projection": ["zero_stage=3", "reader.projection=global"],
     "adapters": ["zero_stage=2", "reader.encoder={folder}/encoder", "reader.adapter_rank=2"],
@@ -68,6 +72,9 @@ PARTS = [
     for stage, precision in ((2, "fp32"), (3, "fp32"), (1, "bf16"))
     if kind != "amgn"
 ]
+# Gradient checkpointing is on at stages 2 and 3, where the family has it.
+FAMILIES = [(f, part, stage) for f in samples.FAMILIES for part in ("selector", "") for stage in (1, 2, 3)]
+NOT_FINITE = [(1, "fp32"), (1, "bf16"), (2, "bf16"), (3, "bf16"), (2, "fp16")]
 TWO_PARTS = [
     "reader.kind=decomprc",
     "reader.decomposition_repeats=1",
@@ -81,7 +88,8 @@ ADAM = [*PLAIN, "optimizer=bertadam", "reader_training.learning_rate=1e-3"]
 
 def train(settings, ranks, batches=BATCHES, resume=None, save=None, part=""):
     recipe = load_recipe("tiny", settings)
-    stage = selector_stage(recipe) if recipe.selector.kind == "two-hop" else reader_stage(recipe, part)
+    selects = part == "selector" or recipe.selector.kind == "two-hop"
+    stage = selector_stage(recipe) if selects else reader_stage(recipe, part)
     if resume:
         restore_weights(stage.model, resume)
     trainer = Trainer(stage, recipe, ranks)
@@ -93,7 +101,7 @@ def train(settings, ranks, batches=BATCHES, resume=None, save=None, part=""):
             if ranks.is_main:
                 save_tensors(save, *snapshot)
             ranks.wait()
-    result = trainer.state.weights() | {"losses": torch.tensor(trainer.read_losses())}
+    result = trainer.state.weights() | {"losses": torch.tensor([step.loss for step in trainer.read_steps()])}
     trainer.state.engine.close()
     return result
 
@@ -114,6 +122,19 @@ def parity(folder):
         for kind, part, stage, precision in PARTS:
             settings = [*PLAIN, f"reader.kind={kind}", f"zero_stage={stage}", f"precision={precision}"]
             keep(f"{kind}-{part}-{stage}", train(settings, ranks, part=part))
+        for family, part, stage in FAMILIES:
+            settings = [*PLAIN, *samples.family_settings(folder / family)]
+            # That file has ZeRO-3 divide even the smallest weights.
+            settings += [f"deepspeed_config={folder}/deepspeed.json" if stage == 3 else f"zero_stage={stage}"]
+            settings += [f"gradient_checkpointing={stage > 1 and family != 'albert'}"]
+            keep(f"{family}-{part}-{stage}", train(settings, ranks, BATCHES[:2], part=part))
+        endings = {
+            f"{precision}-{stage}": with_a_nan(
+                [*ADAM, f"zero_stage={stage}", f"precision={precision}"], ranks
+            )
+            for stage, precision in NOT_FINITE
+        }
+        (folder / f"not-finite-{ranks.rank}.json").write_text(json.dumps(endings))
         for stage, precision in RESUMED:
             settings, name = [*ADAM, f"zero_stage={stage}", f"precision={precision}"], f"{precision}-{stage}"
             keep(f"whole-{name}", train(settings, ranks, save=folder / f"halfway-{name}"))

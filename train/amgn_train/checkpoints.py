@@ -1,7 +1,6 @@
 """Training checkpoints: one safetensors file of whole float32 tensors, so that any ranks can resume it."""
 
 import json
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,36 +27,45 @@ class TrainingState:
     optimizer: torch.optim.Optimizer
     engine: Engine
     ranks: Ranks
+    skipped_steps: int = 0  # By fp16's loss scaling.
 
-    def _moments(self) -> Iterator[tuple[str, nn.Parameter, str]]:
-        for moment in () if isinstance(self.optimizer, torch.optim.SGD) else MOMENTS:
-            for name, parameter in self.model.named_parameters():
-                if parameter.requires_grad:
-                    yield f"{moment}/{name}", parameter, moment
+    def _moments(self) -> tuple[str, ...]:
+        return () if isinstance(self.optimizer, torch.optim.SGD) else MOMENTS
 
-    def _fetch(self, name: str, parameter: nn.Parameter, moment: str | None) -> Tensor:
-        value = self.engine.read(parameter, moment)
-        if not value.isfinite().all():
-            raise UserError(f"training diverged: {name} is not finite. Lower the learning rate.")
-        return value.to("cpu", copy=True) if self.ranks.is_main else torch.empty(0)
+    def _names(self) -> dict[Tensor, str]:
+        return {parameter: name for name, parameter in self.model.named_parameters()}
 
-    def _whole(self, name: str, value: Tensor) -> Tensor:
-        if isinstance(value, nn.Parameter):
-            return self._fetch(name, value, None)
-        return (value.float() if value.is_floating_point() else value).to("cpu", copy=True)
+    def _fetch(self, moment: str | None) -> dict[Tensor, Tensor]:
+        names, found = self._names(), dict[Tensor, Tensor]()
+        for parameter, value in self.engine.read(moment):
+            if not value.isfinite().all():
+                raise UserError(
+                    f"training diverged: {names[parameter]} is not finite. Lower the learning rate."
+                )
+            found[parameter] = value.to("cpu", copy=True) if self.ranks.is_main else torch.empty(0)
+        return found
 
     def weights(self) -> dict[str, Tensor]:
         """The model's saved state in float32, on the first rank. All ranks call this together."""
-        return {name: self._whole(name, value) for name, value in saved_state(self.model).items()}
+        trained, names = self._fetch(None), self._names()
+
+        def whole(name: str, value: Tensor) -> Tensor:
+            if value not in trained:
+                return (value.float() if value.is_floating_point() else value).to("cpu", copy=True)
+            return trained[value] if name == names[value] else trained[value].clone()  # A shared weight.
+
+        return {name: whole(name, value) for name, value in saved_state(self.model).items()}
 
     def snapshot(self, step: int) -> tuple[dict[str, Tensor], dict[str, str]]:
         """A checkpoint's tensors and metadata, on the first rank's CPU. All ranks call this together."""
-        tensors = {f"{_WEIGHT}/{name}": value for name, value in self.weights().items()}
-        tensors |= {name: self._fetch(name, parameter, moment) for name, parameter, moment in self._moments()}
+        tensors, names = {f"{_WEIGHT}/{name}": value for name, value in self.weights().items()}, self._names()
+        for moment in self._moments():
+            tensors |= {f"{moment}/{names[p]}": value for p, value in self._fetch(moment).items()}
         progress = {
             "format_version": FORMAT_VERSION,
             "step": step,
             "optimizer_steps": step_count(self.optimizer),
+            "skipped_steps": self.skipped_steps,
             "scaler": self.engine.scaler_state(),
         }
         return tensors, {"progress": json.dumps(progress)}
@@ -67,11 +75,13 @@ class TrainingState:
         try:
             with safe_open(path, framework="pt") as file:
                 progress = json.loads(file.metadata()["progress"])
-                for name, parameter, moment in self._moments():
-                    self.engine.write(parameter, moment, file.get_tensor(name))
+                for moment in self._moments():
+                    names = {parameter: f"{moment}/{name}" for parameter, name in self._names().items()}
+                    self.engine.write(moment, lambda parameter: file.get_tensor(names[parameter]))  # noqa: B023
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise UserError(f"{path} is damaged: {error}") from None
         set_step_count(self.optimizer, progress["optimizer_steps"])
+        self.skipped_steps = progress.get("skipped_steps", 0)
         if progress["scaler"] and self.engine.scaler_state():
             self.engine.load_scaler_state(progress["scaler"])
         return progress["step"]

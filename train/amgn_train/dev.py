@@ -23,7 +23,6 @@ from amgn.readers.decoding import or_not_found
 from amgn.saving import checkpoint
 from amgn.selectors import Selector
 from amgn.text.words import fold
-from amgn.utils.attention import for_any_length
 from amgn.utils.progress import progress
 from amgn_train.data.borrowing import BorrowingQuestions
 from amgn_train.data.questions import Questions
@@ -55,7 +54,6 @@ class DevSet:
                 yield window
                 bar.update(len(window))
 
-    @for_any_length()
     def score_selector(self, selector: Selector, encode: PairEncoder) -> dict[str, float]:
         """The share of questions for which it selects every gold paragraph."""
         mine = [
@@ -69,7 +67,6 @@ class DevSet:
         covered = [question for share in self._ranks.gather(mine) for question in share]
         return {"gold_paragraphs_selected": sum(covered) / len(covered)}
 
-    @for_any_length()
     def _predict(self, model: Path) -> list[Prediction]:
         """Each question's best answer, exactly once, with the model's own probability as its confidence.
 

@@ -72,7 +72,7 @@ def fit(
                 continue
 
             # The host waits for the device only here, and nothing is saved before the losses are checked.
-            losses = trainer.read_losses()
+            losses = [taken.loss for taken in trainer.read_steps()]
             speed = examples / (time.monotonic() - logged_at)
             for number, loss in enumerate(losses, step + 1 - len(losses)):
                 smooth = loss if smooth is None else 0.95 * smooth + 0.05 * loss

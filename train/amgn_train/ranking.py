@@ -9,7 +9,6 @@ from amgn.data.example import Example
 from amgn.features.labels import is_yes_or_no, training_paragraphs, without_gold
 from amgn.features.tokens import PairEncoder
 from amgn.selectors import Selector
-from amgn.utils.attention import for_any_length
 from amgn.utils.checksums import checksum_bytes
 from amgn.utils.progress import progress
 from amgn_train.data.prepare import Preparation
@@ -33,7 +32,6 @@ def _is_left_out(position: int, example: Example, questions: Questions, recipe: 
     return int(draw) >= recipe.reader_yes_no
 
 
-@for_any_length()
 def choose_paragraphs(
     load: Callable[[], Selector],
     encode: PairEncoder,

@@ -132,4 +132,9 @@ def _fetch_encoders(recipe: Recipe, questions: Questions, out: Path) -> dict[str
             architecture.vocab_size = len(tokenizer)
         else:
             found[name] = encoder.load_architecture(config), encoder.load_tokenizer(config.encoder)
+    if recipe.gradient_checkpointing:
+        for name, config in recipe.encoders.items():
+            if not (name == "selector" and recipe.selector_source):
+                architecture = found[name][0] if name in found else checkpoint.load_architecture(out / name)
+                encoder.check_recomputes(config, architecture)
     return found

@@ -21,7 +21,6 @@ from amgn.readers.base import Reader
 from amgn.readers.judge import Judge, collate_cases
 from amgn.saving import checkpoint
 from amgn.selectors import SELECTORS, Selector
-from amgn.utils.attention import for_any_length
 from amgn.utils.checksums import digest_files
 from amgn_kernels import backend_for
 from amgn_train.best import Best, Scores
@@ -222,8 +221,7 @@ class Training:
             merge_adapters(module.to(self.ranks.device).eval())
 
         spec = reader.dataset_spec(part, tokenizer)
-        with for_any_length():
-            rows = self.preparation.features(spec, tokenizer, chosen, list(learnt.values()), reader.tagger)
+        rows = self.preparation.features(spec, tokenizer, chosen, list(learnt.values()), reader.tagger)
         if not len(rows.table):
             raise UserError(f"{', '.join(recipe.train)} has too few questions to train {name}")
         if "dropped" in rows.table.column_names:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from amgn.nn.frozen import pack_frozen_layers
 from amgn.nn.lstm import BiLSTM, CudaGraphs
 from amgn.nn.packed import skip_padding
 from amgn.nn.trainable import Trainable
+from amgn.utils.attention import without_cudnn_attention
 from amgn_train import hardware
 from amgn_train.checkpoints import TrainingState
 from amgn_train.data.batches import accumulation_steps, micro_batches
@@ -37,17 +38,32 @@ class Stage:
     load: Callable[[Sequence[int]], Any]  # Example indices -> a batch on the CPU.
 
 
+class Step(NamedTuple):
+    """What one step measured, over all ranks."""
+
+    number: int  # From 1.
+    loss: float
+    gradient_norm: float
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.gradient_norm)
+
+
 class Trainer:
     def __init__(self, stage: Stage, recipe: Recipe, ranks: Ranks) -> None:
         self._stage, self._ranks = stage, ranks
         self.recipe = hardware.for_device(recipe, ranks.device)
         self._max_length = recipe.encoders.get(stage.name, recipe.reader).max_length
         self._unread: dict[int, Tensor] = {}
+        self._warm = False
         model = stage.model.to(ranks.device).train()
         if recipe.gradient_checkpointing and model.pretrained():
             encoder: Any = model.pretrained()[0]
-            encoder.gradient_checkpointing_enable({"use_reentrant": True})  # The kind that ZeRO-3 supports.
-        if (
+            # Reentrant checkpoints fail where layers share a tensor, as DeBERTa's do. The other kind
+            # compares shapes by default, and ZeRO-3 has emptied the weights by then.
+            encoder.gradient_checkpointing_enable({"use_reentrant": False, "determinism_check": "none"})
+        elif (
             ranks.device.type == "cpu"
             and model.pretrained()
             and not (self.recipe.pad_lengths or recipe.compile)
@@ -76,7 +92,8 @@ class Trainer:
         # Optimizers make their state in their first step, and checkpoints need it there: take one that
         # changes nothing. A real first step might be skipped by loss scaling.
         self.step(0, self.load([]), rate=0.0)
-        self.read_losses()
+        self.read_steps()
+        self._warm = True
         set_step_count(optimizer, step_count(optimizer) - 1)
 
     def _fit_micro_batch(self, most: int) -> int:
@@ -103,8 +120,9 @@ class Trainer:
             for indices in micro_batches(batch, self._ranks.rank, self._ranks.world_size, self._parts)
         ]
 
+    @without_cudnn_attention()  # Gradient checkpointing runs the layers again in the backward pass.
     def step(self, number: int, passes: Passes, rate: float) -> None:
-        """Update the weights. The loss stays on the device until `read_losses`."""
+        """Update the weights. What it measures stays on the device until `read_steps`."""
         ranks, engine = self._ranks, self.state.engine
         # Seeding each step leaves no random state to save.
         torch.manual_seed(
@@ -113,24 +131,39 @@ class Trainer:
         for group in self.state.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * rate
         total = torch.zeros((), device=ranks.device)
-        for part, (batch, weight) in enumerate(passes, 1):
+        for batch, weight in passes:
             inputs = to_device(batch, ranks.device)
             loss = self._stage.model.loss(engine.forward(inputs), inputs).sum() * weight
-            engine.backward(loss, last=part == len(passes))
+            engine.backward(loss)
             total += loss.detach()
-        self._unread[number] = total
+        self._unread[number] = torch.stack([engine.update(), total])
 
-    def read_losses(self) -> list[float]:
-        """Each step's mean loss since the last call, all of them finite. All ranks call this together."""
+    def read_steps(self) -> list[Step]:
+        """The steps since the last call. All ranks call this together.
+
+        Raises:
+            UserError: A loss or a gradient was not finite, and fp16's loss scaling does not mend it.
+        """
         unread, self._unread = self._unread, {}
-        shares = self._ranks.gather(torch.stack(list(unread.values())).tolist())
-        losses = [sum(step) for step in zip(*shares, strict=True)]
-        for number, loss in zip(unread, losses, strict=True):
-            if not math.isfinite(loss):
-                advice = (
-                    "Use precision=bf16." if self.recipe.precision == "fp16" else "Lower the learning rate."
-                )
-                raise UserError(f"the {self._stage.name}'s loss is {loss} at step {number + 1}. {advice}")
+        shares, steps = self._ranks.gather(torch.stack(list(unread.values())).tolist()), []
+        for number, rows in zip(unread, zip(*shares, strict=True), strict=True):
+            step = Step(number + 1, loss=sum(row[1] for row in rows), gradient_norm=rows[0][0])
+            self._check(step)
+            self.state.skipped_steps += step.skipped
+            steps.append(step)
         if self.state.engine.scaler_state().get("scale", 1) < 1:
             raise UserError(FP16_HOPELESS)
-        return losses
+        return steps
+
+    def _check(self, step: Step) -> None:
+        name, fp16 = self._stage.name, self.recipe.precision == "fp16"
+        where = f"at step {step.number}" if self._warm else "before the first step"
+        if not math.isfinite(step.loss):
+            advice = " Use precision=bf16." if fp16 else " Lower the learning rate." * self._warm
+            raise UserError(f"the {name}'s loss is {step.loss} {where}.{advice}")
+        # The first pass has a weight of zero, so no loss scale can mend it.
+        if step.skipped and not (fp16 and self._warm):
+            raise UserError(
+                f"the {name}'s gradients are not finite {where}, though its loss is. Nothing after the "
+                "last checkpoint was kept. Try precision=fp32, or report the fault."
+            )

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Any
 
 from amgn.data.example import Convention, Example, Paragraph
-from amgn.data.files import read
+from amgn.data.files import DataSource, read
 from amgn.data.records import parse_labelled
 from amgn.features.labels import is_yes_or_no
 
@@ -28,7 +28,7 @@ class Questions:
     """Labelled sources, checked once and then streamed in turn as often as needed. `limit` is for each."""
 
     def __init__(self, sources: str | Sequence[str], limit: int | None, *, unique_ids: bool) -> None:
-        self._sources = [sources] if isinstance(sources, str) else sources
+        self._sources = [DataSource(name) for name in ([sources] if isinstance(sources, str) else sources)]
         self._limit, self._unique_ids = limit, unique_ids
         digest = hashlib.sha256()
         self._count = self.most_gold = self.yes_no_count = 0
@@ -48,13 +48,13 @@ class Questions:
                 self.conventions.add(example.convention)
             self.most_gold = max(self.most_gold, most_gold)
             if has_facts and not most_gold:
-                self.mislabelled.append(source)
+                self.mislabelled.append(str(source))
         self.digest = digest.hexdigest()
 
     def __len__(self) -> int:
         return self._count
 
-    def _read(self, source: str) -> Iterator[Example]:
+    def _read(self, source: DataSource) -> Iterator[Example]:
         return read(source, parse_labelled, limit=self._limit, unique_ids=self._unique_ids)
 
     def __iter__(self) -> Iterator[Example]:

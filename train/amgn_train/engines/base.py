@@ -1,5 +1,6 @@
 """What the training loop needs of an engine."""
 
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -18,13 +19,22 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 class Engine(Protocol):
     def forward(self, batch: Any) -> Any: ...
 
-    def backward(self, loss: Tensor, *, last: bool) -> None:
-        """Add the gradient of this part of the global loss. After the `last` part, update the weights."""
+    def backward(self, loss: Tensor) -> None:
+        """Add the gradient of this part of the global loss."""
 
-    def read(self, parameter: nn.Parameter, moment: str | None) -> Tensor:
-        """The whole float32 weight, or one of its Adam moments. All ranks call this together."""
+    def update(self) -> Tensor:
+        """After a step's last part, update the weights.
 
-    def write(self, parameter: nn.Parameter, moment: str | None, value: Tensor) -> None: ...
+        Returns:
+            The gradient's norm before clipping, the same on every rank. If it is not finite the step is
+            lost, and except in fp16 the weights may be too.
+        """
+
+    def read(self, moment: str | None) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        """Each trained parameter, with its whole float32 weight or moment. All ranks call this together."""
+
+    def write(self, moment: str, value: Callable[[nn.Parameter], Tensor]) -> None:
+        """Set that moment of each trained parameter to its whole `value`."""
 
     def scaler_state(self) -> dict[str, float]:
         """The loss `scale`, and the `clean_steps` since an overflow. Empty except in fp16."""

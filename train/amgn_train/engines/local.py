@@ -1,5 +1,6 @@
 """The engine for one device."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ class LocalEngine:
 
     def __init__(self, model: nn.Module, optimizer: Any, recipe: Recipe, device: torch.device) -> None:
         self._model, self._optimizer, self._recipe, self._device = model, optimizer, recipe, device
+        self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._scaler = torch.amp.GradScaler(
             device.type,
             INITIAL_LOSS_SCALE,
@@ -25,23 +27,28 @@ class LocalEngine:
         with autocast(self._device, self._recipe.precision):
             return self._model(batch)
 
-    def backward(self, loss: Tensor, *, last: bool) -> None:
+    def backward(self, loss: Tensor) -> None:
         self._scaler.scale(loss).backward()
-        if last:
-            self._scaler.unscale_(self._optimizer)
-            nn.utils.clip_grad_norm_(self._model.parameters(), self._recipe.max_grad_norm, foreach=True)
-            self._scaler.step(self._optimizer)
-            self._scaler.update()
-            self._model.zero_grad()
 
-    def read(self, parameter: nn.Parameter, moment: str | None) -> Tensor:
-        if moment is None:
-            return parameter.detach()
-        state = self._optimizer.state[parameter]
-        return state[moment] if state else torch.zeros_like(parameter)  # It has had no gradient.
+    def update(self) -> Tensor:
+        self._scaler.unscale_(self._optimizer)
+        norm = nn.utils.clip_grad_norm_(self._trained, self._recipe.max_grad_norm, foreach=True)
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+        return norm
 
-    def write(self, parameter: nn.Parameter, moment: str | None, value: Tensor) -> None:
-        self.read(parameter, moment).copy_(value)
+    def read(self, moment: str | None) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        for parameter in self._trained:
+            if moment is None:
+                yield parameter, parameter.detach()
+            else:  # One that has had no gradient has no state.
+                state = self._optimizer.state[parameter]
+                yield parameter, state[moment] if state else torch.zeros_like(parameter)
+
+    def write(self, moment: str, value: Callable[[nn.Parameter], Tensor]) -> None:
+        for parameter, held in self.read(moment):
+            held.copy_(value(parameter))
 
     def scaler_state(self) -> dict[str, float]:
         state = self._scaler.state_dict()

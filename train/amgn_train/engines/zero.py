@@ -1,6 +1,8 @@
 """The DeepSpeed ZeRO engine. No other module imports DeepSpeed."""
 
 import logging
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import deepspeed
@@ -67,7 +69,7 @@ def deepspeed_config(recipe: Recipe, parts: int) -> dict[str, Any]:
     }
     if recipe.offload_optimizer:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
-    ours = {
+    ours: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": recipe.micro_batch_size or 1,
         "gradient_accumulation_steps": parts,
         "gradient_clipping": recipe.max_grad_norm,
@@ -83,7 +85,14 @@ def deepspeed_config(recipe: Recipe, parts: int) -> dict[str, Any]:
             "hysteresis": 1,
         },
     }
+    if parts > 1:  # A sum of passes in 16 bits would lose the small ones.
+        ours["data_types"] = {"grad_accum_dtype": "fp32"}
     return merge(ours, _users_config(recipe))
+
+
+def zero_stage(recipe: Recipe) -> int:
+    """The stage that will run, which the user's own file may give."""
+    return deepspeed_config(recipe, 1)["zero_optimization"]["stage"]
 
 
 def check_settings(recipe: Recipe) -> None:
@@ -104,8 +113,9 @@ def check_settings(recipe: Recipe) -> None:
 class ZeroEngine:
     def __init__(self, model: nn.Module, optimizer: Any, recipe: Recipe, ranks: Ranks, parts: int) -> None:
         self._ranks, self._parts, self._fp16 = ranks, parts, recipe.precision == "fp16"
+        self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         # DeepSpeed makes its float32 weights from the rounded 16-bit ones, so the exact ones go back in.
-        rounded = [] if recipe.precision == "fp32" else [p for p in model.parameters() if p.requires_grad]
+        rounded = [] if recipe.precision == "fp32" else self._trained
         exact = [parameter.detach().to("cpu", copy=True) for parameter in rounded]
         for layer in (module for module in model.modules() if isinstance(module, nn.Linear)):
             for bias in layer.buffers():  # DeepSpeed rounds only parameters, and these must match them.
@@ -114,30 +124,45 @@ class ZeroEngine:
         ranks.wait()  # DeepSpeed's own process groups give up on a slow rank long before ours does.
         self._engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
         for parameter, value in zip(rounded, exact, strict=True):
-            self.write(parameter, None, value)
+            self._set(parameter, None, value)
 
     def forward(self, batch: Any) -> Any:
         return self._engine(batch)
 
-    def backward(self, loss: Tensor, *, last: bool) -> None:
+    def backward(self, loss: Tensor) -> None:
         # DeepSpeed averages over ranks and passes, and this loss is already its share of the mean.
         self._engine.backward(loss * self._ranks.world_size * self._parts)
+        if not self._engine.is_gradient_accumulation_boundary():
+            self._engine.step()  # This only counts the pass.
+
+    def update(self) -> Tensor:
+        engine = self._engine
         try:
-            self._engine.step()
+            engine.step()
         except Exception as error:  # DeepSpeed gives this failure no class of its own.
             if "loss scale already at minimum" not in str(error):
                 raise
             raise UserError(FP16_HOPELESS) from None
-        if last and self._engine.global_steps == 1 and self._engine.zero_optimization_stage() < 3:
+        if not engine.was_step_applied():
+            return torch.full((), math.nan, device=self._ranks.device)
+        if engine.global_steps == 1 and engine.zero_optimization_stage() < 3:
             # DeepSpeed 0.20 links moments to parameters when only the first group of them has any.
-            self._engine.optimizer._relink_hp_params_optimizer_state()
+            engine.optimizer._relink_hp_params_optimizer_state()
+        norm = torch.as_tensor(engine.get_global_grad_norm()).to(self._ranks.device, torch.float32)
+        return norm.masked_fill(norm < 0, math.nan)  # Where it was told not to check, -1 marks that.
 
-    def read(self, parameter: nn.Parameter, moment: str | None) -> Tensor:
-        if moment is None:
-            return utils.safe_get_full_fp32_param(parameter)
-        return utils.safe_get_full_optimizer_state(parameter, moment)
+    def read(self, moment: str | None) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        for parameter in self._trained:
+            if moment is None:
+                yield parameter, utils.safe_get_full_fp32_param(parameter)
+            else:
+                yield parameter, utils.safe_get_full_optimizer_state(parameter, moment)
 
-    def write(self, parameter: nn.Parameter, moment: str | None, value: Tensor) -> None:
+    def write(self, moment: str, value: Callable[[nn.Parameter], Tensor]) -> None:
+        for parameter in self._trained:
+            self._set(parameter, moment, value(parameter))
+
+    def _set(self, parameter: nn.Parameter, moment: str | None, value: Tensor) -> None:
         if self._engine.zero_optimization_stage() == 3:
             # Its own whole-tensor setter fails where the ranks do not divide a tensor evenly.
             size = -(-value.numel() // self._ranks.world_size)
