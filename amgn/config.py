@@ -159,6 +159,7 @@ class JointConfig(ReaderConfig):
 
     node_dim: Width = 300  # Not in AMGN's paper; DFGN's default.
     support_weight: float = Field(default=5.0, ge=0)
+    heads: Literal["cascade", "mlp"] = "cascade"  # The answer's. Only the cascade is in the papers.
     encoder_heads: bool = False  # In no paper; it helps when there is little training data.
 
 

@@ -17,9 +17,9 @@ from amgn.errors import UserError
 from amgn.explain.explanation import Explanation
 from amgn.features.casing import recase
 from amgn.features.tokens import PairEncoder
+from amgn.nn.bert_layers import skip_padding
 from amgn.nn.encoder import load_tokenizer
 from amgn.nn.lora import merge_adapters
-from amgn.nn.packed import skip_padding
 from amgn.nn.precision import resolve, set_precision
 from amgn.prediction import Prediction
 from amgn.readers import reader_type

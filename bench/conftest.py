@@ -25,6 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption("--corpus", type=Path, help="JSON Lines of titles and sentences, for the index.")
     group.addoption("--model", type=Path, help="A trained model for prediction and the commands.")
+    group.addoption("--against", type=Path, help="Another checkout, built in place, for the host's step.")
     group.addoption("--results", type=Path, help="Where to write; bench/results/MACHINE by default.")
     group.addoption(
         "--strict-targets", action="store_true", help="Fail if a speed or memory target is missed."

@@ -20,8 +20,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = [str(ROOT / folder) for folder in (".", "kernels", "train")]
-STEPS = ("parity", "sanitizer", "tiles", "benchmarks", "layers", "model")
-STEP_SECONDS = 480
+# In order, each with its share of the time. What has never run on a GPU comes first.
+STEPS = {"training": 6, "tiles": 2, "layers": 2, "model": 4, "benchmarks": 2, "sanitizer": 1.5, "parity": 2}
+_MODELS = ("pydantic", "spacy", "transformers", "peft", "pyarrow", "tensorboard", "deepspeed")
 _GRACE_SECONDS = 15  # After an interrupt, for pytest to print the failures that it has.
 _NOT_THE_GPU = "cpp or ahead or on_host or cuda_source or onednn"
 _PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rfE", "-p", "no:cacheprovider"]
@@ -44,11 +45,11 @@ def _sanitizer(rehearse: bool) -> Step:
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin"
     program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
     command = [str(program), "--error-exitcode", "1", "--print-limit", "20", "--tool"]
-    tools = {tool: [*command, tool, *workload] for tool in ("memcheck", "synccheck", "racecheck")}
+    tools = {tool: [*command, tool, *workload] for tool in ("racecheck", "synccheck", "memcheck")}
     return Step(tools, [] if program else ["compute-sanitizer"])
 
 
-def _steps(results: Path, rehearse: bool, bench_args: list[str]) -> dict[str, Step]:
+def _steps(results: Path, rehearse: bool, data: list[str], bench_args: list[str]) -> dict[str, Step]:
     tiny = ["--rehearse"] * rehearse
     options = ["--results", str(results), *tiny]
     workers = [] if rehearse or _absent("xdist") else ["-n", str(min(os.cpu_count() or 1, 14))]
@@ -56,27 +57,32 @@ def _steps(results: Path, rehearse: bool, bench_args: list[str]) -> dict[str, St
     headline = ["bench", "--headline", "--no-compile", "--results", str(results / "headline"), *tiny]
 
     def benchmarks(name: str) -> list[str]:
-        return [*_PYTEST, f"bench/{name}.py", *options, *bench_args]
+        return [*_PYTEST, f"bench/{name}.py", *options, *data, *bench_args]
 
     return {
-        "parity": Step(
-            {
-                **({} if rehearse else {"doctor": [*_KERNELS, "doctor"]}),
-                "headline timing": [*_KERNELS, *headline],
-                "tests": [*_PYTEST, *workers, "tests/kernels", "-k", selection],
-            }
+        "training": Step(
+            {"under the launcher": [sys.executable, "-m", "bench.launched", *options, *data]},
+            _absent(*_MODELS),
         ),
-        "sanitizer": _sanitizer(rehearse),
-        "tiles": Step({"tile sweep": [*_KERNELS, "tune", *options]}),
-        "benchmarks": Step({"ops": benchmarks("kernels/test_hop")}),
+        "tiles": Step(
+            {"tile sweep": [*_KERNELS, "tune", *options], "headline timing": [*_KERNELS, *headline]}
+        ),
         "layers": Step({"fused layers": benchmarks("kernels/test_layers")}, _absent("torch_geometric")),
         "model": Step(
             {
-                "mixed-precision training": [*_PYTEST, "tests/train/test_mixed_precision.py"],
-                "CUDA graphs": [*_PYTEST, "tests/nn/test_lstm.py"],
-                "training step and prediction": benchmarks("model/test_model"),
+                "the step, with CUDA graphs and compiled": benchmarks("model/test_gpu_step"),
+                "tests": [*_PYTEST, "tests/train/test_mixed_precision.py", "tests/nn/test_lstm.py"],
+                "a step and a prediction, by stage": benchmarks("model/test_model"),
             },
-            _absent("pydantic", "spacy", "datasets", "transformers", "peft", "tensorboard"),
+            _absent(*_MODELS),
+        ),
+        "benchmarks": Step({"ops": benchmarks("kernels/test_hop")}),
+        "sanitizer": _sanitizer(rehearse),
+        "parity": Step(
+            {
+                **({} if rehearse else {"doctor": [*_KERNELS, "doctor"]}),
+                "tests": [*_PYTEST, *workers, "tests/kernels", "-k", selection],
+            }
         ),
     }
 
@@ -123,8 +129,14 @@ def _build() -> None:
 
 def _arguments() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to the benchmarks.")
-    parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS, help="by default all, in order")
+    parser.add_argument(
+        "--steps", nargs="+", choices=STEPS, default=list(STEPS), help="by default all, in order"
+    )
     parser.add_argument("--results", type=Path, help="by default bench/results/MACHINE")
+    parser.add_argument("--data", help="labelled questions to train on; by default the bundled sample")
+    parser.add_argument(
+        "--minutes", type=float, default=sum(STEPS.values()), help="for all the steps together"
+    )
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, in Triton's interpreter")
     args, bench_args = parser.parse_known_args()
     if args.rehearse and not args.results:
@@ -145,7 +157,7 @@ def _arguments() -> tuple[argparse.Namespace, list[str]]:
 def main() -> None:
     args, bench_args = _arguments()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the running command is stopped too.
-    start = time.monotonic()  # The build counts toward the first step's time.
+    start = deadline = time.monotonic()  # The build counts toward the first step's time.
     _build()
     from amgn_kernels.bench.results import hardware
     from amgn_kernels.doctor import versions
@@ -157,10 +169,17 @@ def main() -> None:
     os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", PYTHONUNBUFFERED="1")
     if args.rehearse:
         os.environ["AMGN_CACHE"] = str(results / "cache")
-    steps = _steps(results, args.rehearse, bench_args)
+    data = (
+        ["--data", os.path.abspath(args.data) if os.path.exists(args.data) else args.data]
+        if args.data
+        else []
+    )
+    steps = _steps(results, args.rehearse, data, bench_args)
     summary: dict[str, str] = {}
     for name in args.steps:
         commands, missing = steps[name]
+        # What a step leaves unused goes to the next.
+        deadline += 60 * args.minutes * STEPS[name] / sum(STEPS[step] for step in args.steps)
         outcomes = dict.fromkeys(
             commands, f"skipped: needs {', '.join(missing)}" if missing else "not finished"
         )
@@ -174,7 +193,7 @@ def main() -> None:
         record()
         with (results / f"check-{name}.log").open("wb") as log:
             for part, command in {} if missing else commands.items():
-                if (left := start + STEP_SECONDS - time.monotonic()) > 0:
+                if (left := deadline - time.monotonic()) > 0:
                     print(f"== {name}: {part}", flush=True)
                     outcomes[part] = stream(command, log, left)
                     record()

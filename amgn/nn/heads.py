@@ -1,13 +1,34 @@
-"""Linear heads straight on the encoder, whose logits are added to a reader's own."""
+"""The heads that read each token alone: in place of the cascade, and straight on the encoder."""
 
+import torch
 from torch import Tensor, nn
 
 from amgn.features.features import ANSWER_TYPES
 from amgn.nn.fixed import fix_bias
+from amgn.nn.masked import masked_max
+
+
+class MLPHeads(nn.Module):
+    """What `Cascade` does, by two layers and no recurrence."""
+
+    def __init__(self, dim: int, dropout: float, evidence: int = 1) -> None:
+        super().__init__()
+        self.hidden = nn.Sequential(nn.Dropout(dropout), nn.Linear(dim + evidence, 2 * dim), nn.ReLU())
+        self.span = nn.Linear(2 * dim, 2, bias=False)  # A softmax would cancel a bias.
+        self.answer_type = nn.Linear(2 * dim, len(ANSWER_TYPES))
+
+    def forward(self, states: Tensor, support: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """(B, L, D), its sentence's evidence (B, L, E) and (B, L) -> logits (B, L), (B, L), (B, 3)."""
+        hidden = self.hidden(torch.cat([states, support], -1))
+        start, end = self.span(hidden).unbind(-1)
+        return start, end, self.answer_type(masked_max(hidden, mask))
 
 
 class EncoderHeads(nn.Module):
-    """`span` is the encoder's own head, if it was trained for question answering."""
+    """Linear heads whose logits are added to a reader's own.
+
+    `span` is the encoder's own head, if it was trained for question answering.
+    """
 
     def __init__(self, hidden: int, span: nn.Module | None = None, *, support: bool = True) -> None:
         super().__init__()

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from amgn.features.batch import Batch
 from amgn.features.features import NO_SPAN, UNLABELLED
 from amgn.nn.masked import mask_logits
+from amgn.nn.terms import term
 
 
 class ReaderOutput(NamedTuple):
@@ -86,7 +87,7 @@ def answer_loss(output: ReaderOutput, batch: Batch) -> Tensor:
         (B,). There is one loss for each question, so that a mean does not depend on how a batch is split.
     """
     kind = F.cross_entropy(output.answer_type, batch.answer[:, 0], reduction="none")
-    return span_loss(output.start, output.end, batch.answer[:, 1:]) + kind
+    return term("span", span_loss(output.start, output.end, batch.answer[:, 1:])) + term("type", kind)
 
 
 def joint_loss(output: ReaderOutput, batch: Batch, support_weight: float) -> Tensor:
@@ -105,4 +106,4 @@ def joint_loss(output: ReaderOutput, batch: Batch, support_weight: float) -> Ten
         output.support, (batch.support == 1).float(), reduction="none"
     )
     support = (errors * labelled).sum(1) / labelled.sum(1).clamp(min=1)
-    return answer_loss(output, batch) + support_weight * support
+    return answer_loss(output, batch) + term("support", support_weight * support)

@@ -9,7 +9,7 @@ from transformers.activations import GELUActivation
 
 from amgn.config import EncoderConfig
 from amgn.errors import UserError
-from amgn.nn.packed import BERT_LIKE
+from amgn.nn.bert_layers import BERT_LIKE
 from amgn_kernels.onednn import int8_product, packed_product
 from amgn_kernels.torch_private import map_tensors
 

@@ -8,13 +8,13 @@ from transformers import BertConfig, PreTrainedConfig, PreTrainedTokenizerFast
 _VOCABULARY = 2000
 
 
-def scratch_tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerFast:
-    """A small byte-level vocabulary learnt from `texts`."""
+def scratch_tokenizer(texts: Iterable[str], size: int = _VOCABULARY) -> PreTrainedTokenizerFast:
+    """A byte-level vocabulary of up to `size` tokens, learnt from `texts`."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=_VOCABULARY,
+        vocab_size=size,
         special_tokens=["[PAD]", "[CLS]", "[SEP]"],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,

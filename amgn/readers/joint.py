@@ -21,7 +21,7 @@ from amgn.graph.schema import Schema
 from amgn.nn import encoder
 from amgn.nn.attention import BiAttention
 from amgn.nn.cascade import Cascade
-from amgn.nn.heads import EncoderHeads
+from amgn.nn.heads import EncoderHeads, MLPHeads
 from amgn.nn.output import ReaderOutput, reader_output
 from amgn.nn.trainable import Trainable
 from amgn.readers.base import Answerer, DatasetSpec, Reader
@@ -47,14 +47,15 @@ class JointReader(Reader, Trainable):
         return graph
 
     def add_heads(self, evidence: int = 1, *, support: bool = True) -> None:
-        """Add the cascade, and the heads on the encoder if the settings ask for them.
+        """Add the answer's heads, and those on the encoder if the settings ask for them.
 
         Args:
-            evidence: How many features of its sentence the cascade reads beside each token.
+            evidence: How many features of its sentence the answer's heads read beside each token.
             support: Whether the reader scores each sentence alone.
         """
         config = self.config
-        self.cascade = Cascade(config.node_dim, config.dropout, evidence)
+        heads = {"cascade": Cascade, "mlp": MLPHeads}[config.heads]
+        self.add_module(config.heads, heads(config.node_dim, config.dropout, evidence))
         self.encoder_heads = (
             EncoderHeads(self._hidden, *self._span_heads, support=support) if config.encoder_heads else None
         )
@@ -73,7 +74,7 @@ class JointReader(Reader, Trainable):
         Returns:
             The logits of the start (B, L), the end (B, L) and the type (B, 3), padding included.
         """
-        answer = self.cascade(context, evidence, batch.tokens.mask)
+        answer = self.get_submodule(self.config.heads)(context, evidence, batch.tokens.mask)
         return self.encoder_heads.add_to_answer(answer, states) if self.encoder_heads else answer
 
     def cite_and_answer(self, batch: Batch, states: Tensor, context: Tensor, support: Tensor) -> ReaderOutput:
@@ -83,7 +84,7 @@ class JointReader(Reader, Trainable):
             batch: The questions.
             states: The encoder's, (B, L, H).
             context: The reader's own states of the tokens, (B, L, D).
-            support: The reader's own logits of the sentences, (B, S). The cascade reads them.
+            support: The reader's own logits of the sentences, (B, S). The answer's heads read them.
 
         Returns:
             All the logits.

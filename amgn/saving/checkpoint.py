@@ -30,8 +30,8 @@ from amgn.utils.atomic import atomic_path, write_text
 from amgn.utils.checksums import checksum_bytes, checksum_file
 from amgn.utils.json_text import load_object
 
-FORMAT_VERSION = 4
-_READABLE = (1, 2, 3, 4)  # Each only adds settings, whose defaults are what the earlier ones meant.
+FORMAT_VERSION = 5
+_READABLE = (1, 2, 3, 4, 5)  # Each only adds settings, whose defaults are what the earlier ones meant.
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 

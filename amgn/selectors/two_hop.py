@@ -20,6 +20,7 @@ from amgn.features.batch import by_length
 from amgn.features.tokens import PairEncoder
 from amgn.nn import encoder
 from amgn.nn.fixed import fix_bias
+from amgn.nn.terms import term
 from amgn.selectors.base import BATCH_SIZE, Selector
 from amgn.selectors.candidates import (
     CandidateBatch,
@@ -127,7 +128,8 @@ class TwoHopSelector(Selector):
         wanted = gold[:, :, None] & gold[:, None] & distinct
         pairs = torch.where(wanted, -torch.logaddexp(ordered, ordered.mT), 0).sum((1, 2))
         singles = F.binary_cross_entropy_with_logits(alone, gold.float(), reduction="none") * present
-        return pairs / wanted.sum((1, 2)).clamp(min=1) + 2 * singles.sum(1) / present.sum(1)
+        pairs = term("pairs", pairs / wanted.sum((1, 2)).clamp(min=1))
+        return pairs + term("paragraphs", 2 * singles.sum(1) / present.sum(1))
 
     @torch.inference_mode()
     def select(self, encode: PairEncoder, examples: Sequence[Example]) -> list[Selection]:

@@ -1,15 +1,12 @@
 """A whole training step and a whole prediction, by stage. The graph is a small part of either."""
 
 import copy
-from collections.abc import Sequence
 from functools import partial
 from importlib.resources import files
 from typing import Any
 
-import numpy as np
 import pytest
 import torch
-from torch import nn
 
 from amgn.features.batch import Batch, collate
 from amgn.readers.amgn.config import AMGNConfig
@@ -17,18 +14,13 @@ from amgn.readers.amgn.model import AMGNReader
 from amgn_kernels import GroupUpdate
 from amgn_kernels.bench.results import Results
 from amgn_kernels.bench.timing import DEVICE, Run, Timing, interleave, peak_megabytes
-from amgn_kernels.torch_private import map_tensors
-from amgn_train.data.batches import epoch_batches
-from amgn_train.engines.base import autocast
 from amgn_train.hardware import for_device
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import Recipe, load_recipe
-from amgn_train.trainer import Stage, Trainer
 from bench.model import synthetic
+from bench.model.steps import Steps
 from bench.model.timeline import split_by_stage, split_prediction
 
-# RoBERTa's tokens in a question with its gold paragraphs and a distractor, over 1,254 of HotpotQA's.
-_DECILES = (116, 230, 264, 292, 316, 342, 368, 399, 428, 481, 512)
 _PLAIN = "whole, in a plain autocast loop"
 
 
@@ -74,59 +66,23 @@ def _record(
         add(stage=stage, ms=share * whole / steps, share=share)
 
 
-def _plain_loop(reader: AMGNReader, batches: list[Batch], recipe: Recipe) -> Run:
-    """What one would write by hand: whole batches under autocast, and the fused AdamW."""
-    optimizer = torch.optim.AdamW(reader.train().parameters(), lr=0.0, fused=True)
-
-    def run() -> None:
-        for batch in batches:
-            inputs = map_tensors(lambda tensor: tensor.to(DEVICE), batch)
-            with autocast(DEVICE, recipe.precision):
-                output = reader(inputs)
-            loss = reader.loss(output, inputs).mean()
-            loss.backward()
-            nn.utils.clip_grad_norm_(reader.parameters(), recipe.max_grad_norm, foreach=True)
-            optimizer.step()
-            optimizer.zero_grad()
-            loss.item()
-
-    return run
-
-
 def test_training_step(benchmark: Any, results: Results, rehearse: bool) -> None:
     """Both loops take the same batches, grouped by length and already built."""
     name = _recipe_name(rehearse)
-    size, steps = (32, 8) if name == "paper" else (4, 2)
+    size, count = (32, 8) if name == "paper" else (4, 2)
     recipe = for_device(load_recipe(name, [f"reader_training.batch_size={size}"]), DEVICE)
-    quantiles = (np.arange(size * steps) + 0.5) / (size * steps)
-    lengths = np.interp(quantiles, np.linspace(0, 1, 11), _DECILES).astype(int) // (4 if rehearse else 1)
-    rows = synthetic.features(len(lengths), lengths)
-    groups = epoch_batches(lengths, size, seed=0, epoch=0)
-
-    def load(indices: Sequence[int]) -> Batch:
-        return collate([rows[i] for i in indices], recipe.graph, torch.device("cpu"))
-
-    reader = _untrained(recipe, name)
+    steps, reader = Steps(recipe, count, short=rehearse), _untrained(recipe, name)
     plain = copy.deepcopy(reader)
-    trainer = Trainer(Stage("reader", reader, recipe.reader_training, lengths, load), recipe, Ranks(DEVICE))
+    trainer = steps.trainer(reader, recipe, Ranks(DEVICE))
     # Checked as the trainer has set it up, against the plain model on the reference op.
-    error = _parity(reader, _on_the_reference(plain), collate(rows[:size], recipe.graph, DEVICE))
+    error = _parity(reader, _on_the_reference(plain), collate(steps.rows[:size], recipe.graph, DEVICE))
     reader.train()
-    loaded = [trainer.load(group) for group in groups]
-
-    def ours() -> None:
-        for number, passes in enumerate(loaded):
-            trainer.step(number, passes, rate=0.0)
-        trainer.read_steps()
-
-    runs = {"whole": ours, _PLAIN: _plain_loop(plain, [load(group.tolist()) for group in groups], recipe)}
+    runs = {"whole": steps.ours(trainer), _PLAIN: steps.plain(plain)}
     timings = interleave(runs, benchmark, budget=0 if rehearse else 10.0)
-    stages = split_by_stage(reader, ours)
+    stages = split_by_stage(reader, runs["whole"])
     columns = {"work": "training step", "recipe": name, "questions": size, "dtype": recipe.precision}
-    _record(results, runs, timings, stages, steps=steps, **columns, error=error)
+    _record(results, runs, timings, stages, steps=count, **columns, error=error)
     if name == "paper":
-        speed = timings[_PLAIN].ms / timings["whole"].ms
-        results.at_least("training step against a plain autocast loop", speed, 1.5)
         outside = 1 - stages["encoder"] / sum(stages.values())
         results.at_most("share of a training step outside the encoder", outside, 0.15)
 

@@ -14,36 +14,48 @@ from tests.environments import fresh_clone, python_with
 IMAGE = [
     *("torch", "triton", "setuptools", "numpy", "torch-geometric", "transformers", "matplotlib", "psutil"),
     *("hypothesis", "pytest", "pytest-benchmark", "pytest-xdist"),
+    *("peft", "pyarrow", "tensorboard", "lxml", "xxhash"),
 ]
+# What the manual says to bring to such an image.
+BROUGHT = ["deepspeed", "pydantic", "spacy", "chardet", "tantivy", "pyromark"]
 
 
 def rehearse(folder):
     clone, python, results = (
         fresh_clone(folder / "clone"),
-        python_with(IMAGE, folder / "venv"),
+        python_with(IMAGE + BROUGHT, folder / "venv"),
         folder / "out",
     )
-    for link in folder.glob("venv/lib/*/site-packages/pydantic*"):
-        link.unlink()  # The newest typer brings it, and the image's does not.
     # Unoptimised and without the CUDA library, because this tests the steps and the full build is slow.
     environment = os.environ | {
         "AMGN_CXXFLAGS": "-O0",
         "AMGN_LIBRARIES": ",".join({"portable", *cpp.instruction_sets()}),
         "PYTHONPATH": "",
     }
-    command = ["make", "gpu-check", f"PYTHON={python}", "VENV=.venv", f"ARGS=--rehearse --results {results}"]
+    command = [
+        "make",
+        "gpu-check",
+        f"PYTHON={python}",
+        "VENV=.venv",
+        f"ARGS=--rehearse --minutes 60 --results {results}",
+    ]
     subprocess.run(command, cwd=clone, env=environment, check=True)
 
     outcomes = {step: json.loads((results / f"check-{step}.json").read_text())["outcomes"] for step in STEPS}
-    assert all(
-        how.startswith("skipped: needs pydantic, spacy, datasets") for how in outcomes.pop("model").values()
-    )
     assert {how for parts in outcomes.values() for how in parts.values()} == {"passed"}
     with (results / "hop.csv").open() as file:
         assert {"cpp", "triton", "sparse", "floor"} <= {
             row["contender"] for row in csv.DictReader(file) if row["ms"]
         }
-    for name in ("headline/hop.csv", "tiles.csv", "tiles.json", "attention.csv", "layers.csv"):
+    for name in (
+        "headline/hop.csv",
+        "tiles.csv",
+        "tiles.json",
+        "attention.csv",
+        "layers.csv",
+        "training.csv",
+        "step.csv",
+    ):
         assert (results / name).stat().st_size
 
 

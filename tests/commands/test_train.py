@@ -1,10 +1,13 @@
 import json
 import resource
 import shutil
+import signal
 import socket
 import threading
+import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from filelock import FileLock
@@ -16,7 +19,10 @@ from amgn import Pipeline
 from amgn.data.submission import Submission
 from amgn.errors import UserError
 from amgn_train import checkpoints, folder, trainer
+from amgn_train.data.batches import BatchOrder
 from amgn_train.dev import DevSet
+from amgn_train.engines import local
+from bench.launched import curves
 from tests import samples
 from tests.data.test_layouts import LAYOUTS, SQUAD
 
@@ -41,9 +47,7 @@ def finished(train, tmp_path_factory):
 
 
 def curve(out, stage, tag):
-    return {
-        event.step: event.value for event in EventAccumulator(str(out / "logs" / stage)).Reload().Scalars(tag)
-    }
+    return curves.curve(out / "logs" / stage, tag)
 
 
 def test_a_run_reports_progress_curves_and_scores(train, tmp_path):
@@ -308,3 +312,111 @@ def test_a_loss_that_was_not_finite_between_log_lines_ends_the_run_before_a_chec
     settings = "selector_training.learning_rate=1e30", "log_steps=50", "checkpoint_steps=5"
     train("--out", tmp_path, *(part for s in settings for part in ("--set", s)), fails="at step 2. Lower")
     assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_the_log_and_the_curves_give_the_pace_and_each_term_of_the_loss(train, tmp_path, monkeypatch):
+    load, tokens = trainer.Trainer.load, []
+
+    def slow_load(self, batch):
+        passes = load(self, batch)
+        if self._stage.name == "reader" and len(batch):
+            tokens.append(
+                sum(int(inputs.tokens.mask.sum()) for inputs, weight in passes if weight) / len(batch)
+            )
+            time.sleep(0.05)
+        return passes
+
+    monkeypatch.setattr(trainer.Trainer, "load", slow_load)
+    log = train(
+        "--out", tmp_path, "--set", "micro_batch_size=3", "--set", "reader_training.max_steps=3"
+    ).stderr
+    assert all(text in log for text in ("(span ", ", type ", ", support ", " tokens/s", "% waiting for data"))
+    assert "skipped" not in log
+    found = {
+        tag: torch.tensor(list(curve(tmp_path, "reader", tag).values()))
+        for tag in (
+            "loss",
+            "loss/span",
+            "loss/type",
+            "loss/support",
+            "examples_per_second",
+            "tokens_per_second",
+            "data_wait_share",
+        )
+    }
+    torch.testing.assert_close(found["loss/span"] + found["loss/type"] + found["loss/support"], found["loss"])
+    torch.testing.assert_close(
+        found["tokens_per_second"] / found["examples_per_second"], torch.tensor(tokens)
+    )
+    sizes = torch.tensor([len(batch) for batch in BatchOrder(np.zeros(13), 4, 0).between(0, 3)])
+    waited = found["data_wait_share"] * sizes / found["examples_per_second"]
+    assert (waited >= 0.049).all() and (found["data_wait_share"] < 1).all()
+
+
+def test_steps_that_loss_scaling_skips_are_counted_also_across_a_stop(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "INITIAL_LOSS_SCALE", 2.0**20)
+    settings = "--set", "precision=fp16", "--set", "log_steps=3", "--set", "selector_training.max_steps=1"
+    stop_at_step_7(train, tmp_path, "reader", *settings)
+    log = train("--out", tmp_path, *settings).stderr
+    taken = curve(tmp_path, "reader", "gradient_norm")
+    expected = {step: sum(n not in taken for n in range(1, step + 1)) for step in range(1, 9)}
+    assert curve(tmp_path, "reader", "skipped_steps") == expected and expected[6] > 0
+    assert f"{expected[8]} steps skipped" in log
+
+
+@pytest.mark.parametrize("step", [3, 4, 8])  # Between scorings, at one, and at the end.
+def test_sigterm_loses_no_step_and_no_score(train, tmp_path, monkeypatch, step):
+    take = trainer.Trainer.step
+
+    def signalled(self, number, *args, **kwargs):
+        if (self._stage.name, number + 1) == ("reader", step):
+            signal.raise_signal(signal.SIGTERM)
+        take(self, number, *args, **kwargs)
+
+    arguments = "--dev", samples.DEV, "--set", "selector_training.max_steps=1", "--set", "eval_steps=4"
+    handler = signal.getsignal(signal.SIGTERM)
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer.Trainer, "step", signalled)
+        stopped = train(
+            "--out", tmp_path, *arguments, "--set", "log_steps=50", fails=f"SIGTERM after step {step} "
+        )
+    assert stopped.exit_code == 143 and signal.getsignal(signal.SIGTERM) == handler
+    assert f"resuming after step {step} " in train("--out", tmp_path, *arguments).stderr
+    assert list(curve(tmp_path, "reader", "dev/f1")) == [4, 8]
+
+
+def test_a_run_from_init_that_resumes_with_other_dev_questions_can_still_keep_its_start(
+    train, finished, tmp_path, monkeypatch
+):
+    start = load_file(finished[0] / "model.safetensors")
+
+    def score(self, model):  # Any training does harm.
+        key = "reader.cascade.type_head.bias"
+        return Submission({}, {}), {
+            "f1": float(load_file(model / "model.safetensors")[key].equal(start[key]))
+        }
+
+    monkeypatch.setattr(DevSet, "score_model", score)
+    stop_at_step_7(train, tmp_path, "reader", "--init", finished[0], "--dev", samples.DEV)
+    log = train("--out", tmp_path, "--init", finished[0], "--dev", samples.TRAIN).stderr
+    assert "resuming after step 6" in log and "reader: keeping the weights of step 0" in log
+    assert_same_weights(tmp_path, finished[0], "reader.")
+
+
+def test_a_scaled_batch_has_a_rate_to_match_and_a_run_keeps_the_scale_that_it_began_with(train, tmp_path):
+    settings = (
+        "--set",
+        "reader.heads=mlp",
+        "--set",
+        "reader_training.epochs=8",
+        "--set",
+        "reader_training.warmup=0",
+    )
+    stop_at_step_7(train, tmp_path, "reader", *settings, "--set", "batch_scale=4")
+    assert (
+        "resuming after step 6 of 8"
+        in train("--out", tmp_path, *settings, "--set", "batch_scale=auto").stderr
+    )
+    assert curve(tmp_path, "reader", "learning_rate")[1] == pytest.approx(2 * 2e-3)
+    reader = Pipeline.from_pretrained(tmp_path).reader
+    assert not any(isinstance(module, torch.nn.LSTM) for module in reader.modules())

@@ -32,7 +32,7 @@ def assert_batch_equals_single(reader):
             torch.testing.assert_close(batched[i, : alone.shape[1]], alone[0], rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("settings", [[], AS_PUBLISHED])
+@pytest.mark.parametrize("settings", [[], AS_PUBLISHED, ["reader.heads=mlp"]])
 def test_logits_do_not_depend_on_padding_or_companions(settings):
     assert_batch_equals_single(samples.reader(load_recipe("tiny", settings)))
 

@@ -147,3 +147,33 @@ def test_a_run_stopped_in_format_3_resumes(train, tmp_path):
     selector = load_file(THREE / "stopped/checkpoints/selector.safetensors")
     expected = selector | load_file(THREE / "amgn/reader.safetensors")
     assert_same_weights(load_file(out / "model.safetensors"), expected)
+
+
+FOUR = SAVED / "format-4"
+
+
+def of_format_4(name, folder):
+    with_encoders(shutil.copytree(FOUR / name, folder))
+    for part in ("reader", "selector"):
+        shutil.copy(FOUR / "tokenizer.json", folder / part)
+    return folder
+
+
+@torch.no_grad()
+def test_a_model_in_format_4_gives_the_logits_that_it_gave_when_saved(tmp_path):
+    folder, example = of_format_4("model", tmp_path / "model"), samples.examples(THREE / "questions.json")[0]
+    reader = Pipeline.from_pretrained(folder, "cpu").reader
+    row = reader.featurizer(load_tokenizer(folder / "reader").backend_tokenizer)(example, example.gold())
+    expected = json.loads((FOUR / "expected.json").read_text())
+    for name, logits in reader(reader.collate([row], samples.CPU))._asdict().items():
+        assert logits[logits > -1e30].tolist() == pytest.approx(expected[name], rel=1e-4, abs=1e-4)
+
+
+def test_a_run_stopped_in_format_4_resumes(train, tmp_path):
+    out, questions = of_format_4("stopped", tmp_path / "run"), THREE / "questions.json"
+    log = train(
+        "--recipe", FOUR / "recipe.toml", "--train", questions, "--dev", questions, "--out", out
+    ).stderr
+    assert "reader: resuming after step 4" in log
+    found, expected = (load_file(path / "model.safetensors") for path in (out, FOUR / "model"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)

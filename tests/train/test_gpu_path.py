@@ -72,11 +72,13 @@ def test_a_step_never_waits_for_the_device_and_padding_changes_no_loss(kind, par
     with Waits() as waits:
         trainer.step(0, passes, 1.0)
         assert not waits.found
-        trainer.read_steps()
+        steps = trainer.read_steps()
         assert waits.found == ["tolist"]
     model = stage.model.eval()
     padded, plain = (model.loss(model(batch), batch) for batch in (passes[0][0], stage.load([0, 5])))
     torch.testing.assert_close(padded, plain)
+    (step,) = steps
+    assert not step.terms or sum(step.terms.values()) == pytest.approx(step.loss, rel=1e-5)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])

@@ -23,6 +23,9 @@ def test_the_papers_recipes():
     assert (schedule.learning_rate, paper.optimizer, paper.graph.max_nodes) == (2e-5, "bertadam", 110)
     assert paper.selector.encoder == paper.reader.encoder == "FacebookAI/roberta-large"
     assert plus == load_recipe("paper", ["graph.plus=true"]) != paper
+    assert (
+        load_recipe("paper-fast") == load_recipe("paper", ["reader.heads=mlp", "batch_scale=auto"]) != paper
+    )
 
 
 def test_a_recipe_file_extends_a_packaged_one(tmp_path):

@@ -22,11 +22,12 @@ from safetensors.torch import load_file
 from torch.nn import functional as F
 
 from amgn.errors import UserError
-from amgn.nn.packed import skip_padding
+from amgn.nn.bert_layers import skip_padding
 from amgn_train.engines.base import DTYPES, INITIAL_LOSS_SCALE
 from amgn_train.optimizers import build_optimizer
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import load_recipe
+from bench.launched.curves import curve
 from tests import samples
 from tests.train.stages import reader_stage
 
@@ -77,6 +78,7 @@ def folder(tmp_path_factory):
         "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
     }
     (folder / "deepspeed.json").write_text(json.dumps(own))
+    (folder / "buckets.json").write_text('{"zero_optimization": {"reduce_bucket_size": 1000}}')
     samples.save_encoder(folder / "encoder")
     for family in samples.FAMILIES:
         samples.save_family(folder / family, family)
@@ -133,7 +135,7 @@ def in_one_process(settings, part, steps=None):
 
 @cache
 @mock.patch.object(F, "linear", zero3_linear_wrap)
-def by_hand_in_half(settings, part, precision):
+def by_hand_in_half(settings, part, precision, passes, passes_first):
     """Half-precision passes over the two ranks' micro-batches, and SGD on float32 copies of the weights."""
     recipe = load_recipe("tiny", [*jobs.PLAIN, *settings])
     stage, scale = reader_stage(recipe, part), INITIAL_LOSS_SCALE if precision == "fp16" else 1
@@ -142,15 +144,18 @@ def by_hand_in_half(settings, part, precision):
         skip_padding(encoder)  # As in training, so that both round alike.
     optimizer = build_optimizer(exact, recipe, recipe.reader_training, samples.CPU)
     start = {name: value.detach().clone() for name, value in exact.named_parameters()}
-    for step, batch in enumerate(jobs.BATCHES, 1):
+    for batch in jobs.BATCHES:
         half = copy.deepcopy(exact).to(DTYPES[precision])
-        for rank, share in enumerate(np.array_split(batch, 2)):
-            if len(share):
-                torch.manual_seed(int(np.random.SeedSequence([0, step, rank]).generate_state(1)[0]))
-                inputs = stage.load(share.tolist())
-                (half.loss(half(inputs), inputs).sum() * (1 / len(batch)) * scale).backward()
-        for parameter, rounded in zip(exact.parameters(), half.parameters(), strict=True):
-            parameter.grad = rounded.grad.float() / scale
+        shares = []
+        for share in np.array_split(batch, 2 * passes):
+            inputs = stage.load(share.tolist() or [0])
+            loss = half.loss(half(inputs), inputs).sum() * (bool(len(share)) / len(batch)) * scale
+            shares.append(torch.autograd.grad(loss, list(half.parameters())))
+        for parameter, gradients in zip(exact.parameters(), zip(*shares, strict=True), strict=True):
+            # Passes are summed in float32 and ranks in 16 bits. Stage 1 sums the passes first.
+            both = torch.stack(gradients).unflatten(0, (passes, 2))
+            both = both.float().sum(0, keepdim=True).to(both.dtype) if passes_first else both
+            parameter.grad = (both[:, 0] + both[:, 1]).float().sum(0) / scale
         optimizer.step()
     return start, {name: value.detach() for name, value in exact.named_parameters()}
 
@@ -161,7 +166,8 @@ def assert_matches_one_process(result, settings, precision, part=""):
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
         return
     torch.testing.assert_close(found["losses"], expected["losses"], rtol=0.01, atol=0)
-    start, baseline = by_hand_in_half(tuple(settings), part, precision)
+    accumulation = (3, result.stem.endswith("-1")) if "accumulated" in result.stem else (1, False)
+    start, baseline = by_hand_in_half(tuple(settings), part, precision, *accumulation)
     moved, error = (
         torch.cat([(other[key] - baseline[key]).flatten() for key in baseline]).norm()
         for other in (start, found)
@@ -208,6 +214,17 @@ def test_ten_sigkills_change_nothing(folder):
     )
     torch.testing.assert_close(killed, uninterrupted, rtol=0, atol=0)
     assert not [*(folder / "killed").rglob("*.partial"), *(folder / "killed").rglob("step-*")]
+
+
+def test_sigterm_for_one_rank_stops_both_with_a_checkpoint_of_their_last_step(folder):
+    assert json.loads((folder / "statuses.json").read_text()) == [143, 143]
+    stage = min((folder / "as-terminated/logs").iterdir()).name  # The reader, if it had begun.
+    newest = max((folder / "as-terminated/checkpoints" / stage).glob("step-*"))
+    assert int(newest.stem[5:]) == max(curve(folder / "as-terminated/logs" / stage, "loss"))
+    resumed, whole = (
+        load_file(folder / run / "model.safetensors") for run in ("terminated", "uninterrupted")
+    )
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
 
 
 def free_address():
@@ -276,9 +293,12 @@ def test_the_deepspeed_launcher_trains_and_scores_each_dev_question_once(folder)
         "precision=bf16",
         "--set",
         "eval_steps=6",
+        "--set",
+        "batch_scale=auto",
     )
     assert done.returncode == 0, done.stderr[-6000:]
     assert json.loads((out / "dev_scores.json").read_text())["questions"] == 5
+    assert json.loads((out / "run.json").read_text())["batch_scale"] == 2
     answers = {
         p.id: p.answer for p in Pipeline.from_pretrained(out, "cpu").predict(samples.examples(samples.DEV))
     }

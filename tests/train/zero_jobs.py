@@ -7,6 +7,7 @@ import json
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import socket
 import sys
@@ -14,6 +15,7 @@ import time
 from pathlib import Path
 
 import deepspeed
+import psutil
 import torch
 from deepspeed.runtime.zero.linear import zero3_linear_wrap
 from safetensors.torch import save_file
@@ -48,6 +50,8 @@ CONFIGURATIONS = {
         f"bf16-accumulated-{s}": [f"zero_stage={s}", "precision=bf16", "micro_batch_size=1"]
         for s in (1, 2, 3)
     },
+    "mlp heads, as on a GPU": ["zero_stage=2", "pad_lengths=true", "reader.heads=mlp"],
+    "blocks larger than a bucket": ["deepspeed_config={folder}/buckets.json", "micro_batch_size=2"],
     "recomputed": ["zero_stage=3", "gradient_checkpointing=true"],
     "shared projection": ["zero_stage=3", "reader.projection=global"],
     "adapters": ["zero_stage=2", "reader.encoder={folder}/encoder", "reader.adapter_rank=2"],
@@ -219,6 +223,19 @@ def kill_ten_times(out):
     return kills
 
 
+def terminate(out):
+    """SIGTERM for one rank and its data loader, as a launcher sends it. Returns the ranks' statuses."""
+    processes = start(command, out, "checkpoint_steps=3", "prefetch=true")
+    while not list(out.glob("checkpoints/selector/step-*")) and all(p.is_alive() for p in processes):
+        time.sleep(0.003)
+    second = psutil.Process(processes[1].pid)
+    for process in (*second.children(), second):
+        process.terminate()
+    for process in processes:
+        process.join(600)
+    return [process.exitcode for process in processes]
+
+
 if __name__ == "__main__":
     import amgn_train.run  # noqa: F401
 
@@ -230,3 +247,7 @@ if __name__ == "__main__":
     finish(start(command, folder / "uninterrupted"))
     (folder / "kills.json").write_text(json.dumps(kill_ten_times(folder / "killed")))
     finish(start(command, folder / "killed"))
+    statuses = terminate(folder / "terminated")
+    shutil.copytree(folder / "terminated", folder / "as-terminated")
+    (folder / "statuses.json").write_text(json.dumps(statuses))
+    finish(start(command, folder / "terminated"))

@@ -7,6 +7,8 @@ from pathlib import Path
 from torch import Tensor
 
 from amgn.saving import checkpoint
+from amgn.utils.atomic import write_text
+from amgn.utils.json_text import load_object
 from amgn_train.checkpoints import is_whole, load_verified
 from amgn_train.ranks import Ranks
 
@@ -33,11 +35,15 @@ class Best:
     ) -> None:
         self._name, self._path, self._ranks = name, path, ranks
         self._score, self._questions = score, questions
-        self._best = (-1.0, 0)  # Its score and step. Of equal scores, the later wins.
+        self._latest = path.with_suffix(".json")
+        self._best, scored = (-1.0, 0), -1  # Its score and step. Of equal scores, the later wins.
         if is_whole(path, ranks, "The best of the later weights are kept instead.") and ranks.is_main:
             record = checkpoint.verify_tensors(path)
             if record["questions"] == questions:
                 self._best = tuple(json.loads(record["best"]))
+                latest = load_object(self._latest) if self._latest.exists() else {}
+                scored = max(self._best[1], latest.get(questions, 0))
+        self.scored: int = ranks.gather(scored)[0]  # The last step that these questions have scored, or -1.
 
     def consider(self, step: int, weights: dict[str, Tensor]) -> Scores:
         """Score the weights, and keep them if they are the best so far. All ranks call this together."""
@@ -48,6 +54,9 @@ class Best:
             self._best = (scores[criterion], step)
             record = {"questions": self._questions, "best": json.dumps(self._best)}
             checkpoint.save_tensors(self._path, weights, record)
+        if self._ranks.is_main:
+            write_text(self._latest, json.dumps({self._questions: step}))
+        self.scored = step
         self._ranks.wait()
         return scores
 

@@ -21,6 +21,10 @@ from amgn_train.ranks import Ranks
 _WEIGHT = "weight"
 
 
+def _copy(value: Tensor) -> Tensor:
+    return (value.float() if value.is_floating_point() else value).detach().to("cpu", copy=True)
+
+
 @dataclass
 class TrainingState:
     model: nn.Module
@@ -51,7 +55,7 @@ class TrainingState:
 
         def whole(name: str, value: Tensor) -> Tensor:
             if value not in trained:
-                return (value.float() if value.is_floating_point() else value).to("cpu", copy=True)
+                return _copy(value)
             return trained[value] if name == names[value] else trained[value].clone()  # A shared weight.
 
         return {name: whole(name, value) for name, value in saved_state(self.model).items()}
@@ -85,6 +89,11 @@ class TrainingState:
         if progress["scaler"] and self.engine.scaler_state():
             self.engine.load_scaler_state(progress["scaler"])
         return progress["step"]
+
+
+def untrained_weights(model: nn.Module) -> dict[str, Tensor]:
+    """What `TrainingState.weights` gives, for a model that no engine has taken yet."""
+    return {name: _copy(value) for name, value in saved_state(model).items()}
 
 
 def restore_weights(model: nn.Module, path: Path) -> None:
@@ -144,10 +153,13 @@ class CheckpointWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, failure: type | None, *_: object) -> None:
+    def __exit__(self, *_: object) -> None:
         self._thread.shutdown()
-        if failure is None:
-            self.check()
+
+    def finish(self) -> None:
+        """Wait until the last checkpoint is written, and raise its error."""
+        if self._writing:
+            self._writing.result()
 
     def check(self) -> None:
         """Raise the error of a write that has failed."""
@@ -156,8 +168,7 @@ class CheckpointWriter:
 
     def save(self, state: TrainingState, step: int) -> None:
         """Return once the state is copied. All ranks call this together."""
-        if self._writing:
-            self._writing.result()
+        self.finish()
         state.ranks.wait()  # Behind a slow disk, the others wait in our group, which is patient.
         snapshot = state.snapshot(step)
         if state.ranks.is_main:

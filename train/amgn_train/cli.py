@@ -22,7 +22,8 @@ def main(
     recipe: Annotated[
         str | None,
         typer.Option(
-            help="tiny, small, starter, general, fast, paper, paper-plus, dfgn, qfe, cogqa, decomprc, TOML."
+            help="tiny, small, starter, general, fast, paper, paper-plus, paper-fast, dfgn, qfe, cogqa, "
+            "decomprc, or a TOML file."
         ),
     ] = None,
     init: Annotated[

@@ -50,6 +50,12 @@ class Schedule(Settings):
     warmup: float = Field(default=0.1, ge=0, le=1)
     max_steps: Large | None = None
 
+    def scaled(self, factor: int) -> Self:
+        """With so many times the batch. Adam's noise stays the same if its rates grow by the square root."""
+        rates = {key: getattr(self, key) for key in ("learning_rate", "head_learning_rate")}
+        rates = {key: rate and rate * factor**0.5 for key, rate in rates.items()}
+        return self.model_copy(update={"batch_size": self.batch_size * factor, **rates})
+
 
 class Runtime(Settings):
     """How a run is executed. These may change when it resumes."""
@@ -94,6 +100,7 @@ class Recipe(ModelConfig, Runtime):
     optimizer: Literal["bertadam", "adamw", "apex", "sgd"] = "bertadam"
     weight_decay: float = Field(default=0.01, ge=0, le=_MAX_FLOAT)
     max_grad_norm: float = Field(default=1.0, gt=0)
+    batch_scale: Large | Literal["auto"] = 1  # Of every stage. "auto" is the ranks that the run began on.
     negatives: Large | None = None  # Distractors a question for the selector; None is all.
     borrow: bool | None = None  # Distractors for one-paragraph questions. None: if the reader abstains.
     withhold: Probability = 0.0  # The share of questions that the reader gets without their gold paragraphs.
@@ -127,6 +134,13 @@ class Recipe(ModelConfig, Runtime):
         if not isinstance(self.reader, CitingConfig) or "abstain" in self.reader.model_fields_set:
             return self
         return self.model_copy(update={"reader": self.reader.model_copy(update={"abstain": True})})
+
+    def for_ranks(self, count: int, out: Path) -> Self:
+        """With `batch_scale` decided. A run in `out` keeps its own, so it can resume on other ranks."""
+        if self.batch_scale != "auto":
+            return self
+        began = load_object(out / RUN).get("batch_scale") if (out / RUN).exists() else None
+        return self.model_copy(update={"batch_scale": began if isinstance(began, int) else count})
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide what is learnt."""

@@ -29,7 +29,7 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
     """Train, or carry on training, into `out`. Returns the dev scores if the recipe has dev data."""
     if not recipe.train:
         raise UserError("this recipe names no training data: pass --train")
-    recipe = for_device(recipe, ranks.device)
+    recipe = for_device(recipe, ranks.device).for_ranks(ranks.world_size, out)
     # Everything that can be refused is refused before the first download.
     optimizer_class(recipe, ranks.device)
     if recipe.wants_deepspeed:

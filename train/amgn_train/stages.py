@@ -3,6 +3,7 @@
 import gc
 import shutil
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -111,6 +112,7 @@ class Training:
     def _fit(self, stage: Stage, score: Callable[[DevSet, Weights], Scores] | None) -> Weights:
         """`score` and the result have the weights under the names that a saved model gives them."""
         gc.collect()  # An earlier stage's engine is held by reference cycles, with all its memory.
+        stage = replace(stage, schedule=stage.schedule.scaled(int(self.recipe.batch_scale)))
 
         def named(weights: Weights) -> Weights:
             return {f"{stage.name}.{name}": value for name, value in weights.items()}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,10 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from amgn.errors import UserError
+from amgn.nn.bert_layers import join_projections, skip_padding
 from amgn.nn.frozen import pack_frozen_layers
 from amgn.nn.lstm import BiLSTM, CudaGraphs
-from amgn.nn.packed import skip_padding
+from amgn.nn.terms import recording_terms
 from amgn.nn.trainable import Trainable
 from amgn.utils.attention import without_cudnn_attention
 from amgn_train import hardware
@@ -43,11 +45,34 @@ class Step(NamedTuple):
 
     number: int  # From 1.
     loss: float
+    terms: dict[str, float]  # Those of the loss that have names.
     gradient_norm: float
 
     @property
     def skipped(self) -> bool:
         return not math.isfinite(self.gradient_norm)
+
+
+def _prepare_encoder(model: Trainable, recipe: Recipe, device: torch.device) -> None:
+    """transformers checkpoints its own code for a layer, so our faster layers cannot be had with that."""
+    encoder: Any = model.pretrained()[0]
+    if recipe.gradient_checkpointing:
+        # Reentrant checkpoints fail where layers share a tensor, as DeBERTa's do. The other kind compares
+        # shapes by default, and ZeRO-3 has emptied the weights by then.
+        encoder.gradient_checkpointing_enable({"use_reentrant": False, "determinism_check": "none"})
+    elif device.type == "cpu" and not (recipe.pad_lengths or recipe.compile):
+        skip_padding(encoder, first_token_only=model.first_token_only)
+    elif not _divides_weights(recipe):
+        join_projections(encoder)
+
+
+def _divides_weights(recipe: Recipe) -> bool:
+    """ZeRO-3 gathers a module's weights only while that module is called."""
+    if not recipe.wants_deepspeed:
+        return False
+    from amgn_train.engines.zero import zero_stage
+
+    return zero_stage(recipe) == 3
 
 
 class Trainer:
@@ -58,17 +83,8 @@ class Trainer:
         self._unread: dict[int, Tensor] = {}
         self._warm = False
         model = stage.model.to(ranks.device).train()
-        if recipe.gradient_checkpointing and model.pretrained():
-            encoder: Any = model.pretrained()[0]
-            # Reentrant checkpoints fail where layers share a tensor, as DeBERTa's do. The other kind
-            # compares shapes by default, and ZeRO-3 has emptied the weights by then.
-            encoder.gradient_checkpointing_enable({"use_reentrant": False, "determinism_check": "none"})
-        elif (
-            ranks.device.type == "cpu"
-            and model.pretrained()
-            and not (self.recipe.pad_lengths or recipe.compile)
-        ):
-            skip_padding(model.pretrained()[0], first_token_only=model.first_token_only)
+        if model.pretrained():
+            _prepare_encoder(model, self.recipe, ranks.device)
         if hardware.packs_frozen_layers(self.recipe, ranks.device):
             pack_frozen_layers(model, DTYPES[self.recipe.precision], int8_backward=recipe.int8_backward)
         largest_batch = min(stage.schedule.batch_size, len(stage.lengths))
@@ -130,13 +146,21 @@ class Trainer:
         )
         for group in self.state.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * rate
-        total = torch.zeros((), device=ranks.device)
+        totals: dict[str, Tensor] = {}
+
+        def share(inputs: Any, weight: float, output: Any) -> Tensor:
+            with recording_terms() as terms:
+                losses = self._stage.model.loss(output, inputs)
+            for name, values in (("", losses.detach()), *terms):
+                value = values.sum() * weight
+                totals[name] = totals[name] + value if name in totals else value
+            return losses.sum() * weight
+
         for batch, weight in passes:
             inputs = to_device(batch, ranks.device)
-            loss = self._stage.model.loss(engine.forward(inputs), inputs).sum() * weight
-            engine.backward(loss)
-            total += loss.detach()
-        self._unread[number] = torch.stack([engine.update(), total])
+            engine.accumulate(inputs, partial(share, inputs, weight))
+        self._terms = list(totals)[1:]
+        self._unread[number] = torch.stack([engine.update(), *totals.values()])
 
     def read_steps(self) -> list[Step]:
         """The steps since the last call. All ranks call this together.
@@ -147,7 +171,8 @@ class Trainer:
         unread, self._unread = self._unread, {}
         shares, steps = self._ranks.gather(torch.stack(list(unread.values())).tolist()), []
         for number, rows in zip(unread, zip(*shares, strict=True), strict=True):
-            step = Step(number + 1, loss=sum(row[1] for row in rows), gradient_norm=rows[0][0])
+            _, loss, *terms = map(sum, zip(*rows, strict=True))
+            step = Step(number + 1, loss, dict(zip(self._terms, terms, strict=True)), rows[0][0])
             self._check(step)
             self.state.skipped_steps += step.skipped
             steps.append(step)

@@ -18,6 +18,7 @@ from amgn.features.nodes import Nodes
 from amgn.nn.attention import SpanPooling
 from amgn.nn.masked import masked_max
 from amgn.nn.output import ReaderOutput, joint_loss, unbatch
+from amgn.nn.terms import term
 from amgn.readers.amgn.chain import explain
 from amgn.readers.amgn.config import AMGNConfig
 from amgn.readers.amgn.guidance import chain_loss
@@ -85,7 +86,9 @@ class AMGNReader(JointReader):
     def loss(self, output: ReaderOutput | GuidedOutput, batch: Batch) -> Tensor:
         """Each question's loss, (B,): the answer's, and the weighted losses of its sentences and chain."""
         if isinstance(output, GuidedOutput):
-            return self.loss(output.logits, batch) + self.config.chain_weight * output.chain_loss
+            return self.loss(output.logits, batch) + term(
+                "chain", self.config.chain_weight * output.chain_loss
+            )
         return joint_loss(output, batch, self.config.support_weight)
 
     def read(self, rows: Sequence[Features]) -> list[tuple[ReaderOutput, Callable[[], list[Attention]]]]:

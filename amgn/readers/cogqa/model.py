@@ -10,6 +10,7 @@ from amgn.config import GraphConfig
 from amgn.features.tokens import PairEncoder
 from amgn.nn.masked import mask_logits
 from amgn.nn.output import span_loss
+from amgn.nn.terms import term
 from amgn.nn.trainable import Trainable
 from amgn.readers.base import Answerer, DatasetSpec, Reader
 from amgn.readers.cogqa.config import CogQAConfig
@@ -75,7 +76,8 @@ class CogQAReader(Reader, Trainable):
         ]
         reasoning = (torch.stack(by_form, 1) * F.one_hot(batch.form, len(FORMS))).sum(1)
         form = F.cross_entropy(verdict.form, batch.form, reduction="none")
-        return reading.sum(1) / batch.present.sum(1) + reasoning + form
+        reading = reading.sum(1) / batch.present.sum(1)
+        return term("system_1", reading) + term("system_2", reasoning) + term("form", form)
 
     def dataset_spec(self, part: str, tokenizer: Tokenizer) -> DatasetSpec:
         encode = PairEncoder(tokenizer, self.config.max_length)

@@ -13,6 +13,7 @@ from amgn.nn import encoder
 from amgn.nn.fixed import fix_bias
 from amgn.nn.masked import mask_logits, masked_mean
 from amgn.nn.output import span_loss
+from amgn.nn.terms import term
 from amgn.nn.trainable import Trainable
 from amgn.readers.decomprc.data import CoreBatch
 from amgn.readers.decomprc.pointers import POINTER_COUNT, ROUTES
@@ -62,8 +63,8 @@ class Core(Trainable):
         """Each row's loss, (B,): the sum over the targets that it has."""
         loss = partial(F.cross_entropy, ignore_index=NO_SPAN, reduction="none")
         return (
-            span_loss(output.start, output.end, batch.answer[:, 1:])
-            + loss(output.answer_type, batch.answer[:, 0])
-            + loss(output.route, batch.decomposition[:, 0])
-            + loss(output.pointers.mT, batch.decomposition[:, 1:]).sum(1)
+            term("span", span_loss(output.start, output.end, batch.answer[:, 1:]))
+            + term("type", loss(output.answer_type, batch.answer[:, 0]))
+            + term("route", loss(output.route, batch.decomposition[:, 0]))
+            + term("pointers", loss(output.pointers.mT, batch.decomposition[:, 1:]).sum(1))
         )

@@ -21,6 +21,7 @@ from amgn.features.nodes import Nodes
 from amgn.nn.cascade import span_ends
 from amgn.nn.lstm import BiLSTM
 from amgn.nn.output import ReaderOutput, joint_loss, unbatch
+from amgn.nn.terms import term
 from amgn.prediction import Quote
 from amgn.readers.base import finite
 from amgn.readers.decoding import decode, sentence_probabilities
@@ -110,7 +111,9 @@ class DFGNReader(JointReader):
         errors = F.binary_cross_entropy_with_logits(masks, wanted, reduction="none").mean(1)
         real = (batch.joint.spans[:, batch.joint.slots["entity"], 1] > 0) & batch.asked.any(1, keepdim=True)
         mask_loss = (errors * real).sum(1) / real.sum(1).clamp(min=1)
-        return joint_loss(logits, batch.joint, config.support_weight) + config.mask_weight * mask_loss
+        return joint_loss(logits, batch.joint, config.support_weight) + term(
+            "mask", config.mask_weight * mask_loss
+        )
 
     def read(self, rows: Sequence[EntityFeatures]) -> list[tuple[ReaderOutput, Flow]]:
         flows: list[Flow] = []

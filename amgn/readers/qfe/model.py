@@ -20,6 +20,7 @@ from amgn.nn.cascade import span_ends
 from amgn.nn.lstm import BiLSTM
 from amgn.nn.masked import masked_mean
 from amgn.nn.output import ReaderOutput, answer_loss, reader_output, unbatch
+from amgn.nn.terms import term
 from amgn.prediction import Evidence, Step
 from amgn.readers.base import finite
 from amgn.readers.decoding import answer_nodes, assemble, read_answer
@@ -80,7 +81,7 @@ class QFEReader(JointReader):
         """Each question's loss, (B,): the answer's, and the extractor's with its coverage penalty."""
         (logits, nll, coverage), config = output, self.config
         evidence = nll + config.coverage_weight * coverage
-        return answer_loss(logits, batch) + config.support_weight * evidence
+        return answer_loss(logits, batch) + term("support", config.support_weight * evidence)
 
     def read(self, rows: Sequence[Features]) -> list[tuple[ReaderOutput, list[Extraction]]]:
         output, memory = self._layers(self.collate(rows, self.device))

@@ -1,5 +1,11 @@
 """From rows to the device: batches are padded to few lengths, built ahead, and copied without waiting."""
 
+import io
+import os
+import pickle
+import signal
+import sys
+import threading
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
@@ -21,7 +27,7 @@ T = TypeVar("T")
 
 MAX_LENGTHS = 16  # A GPU plans attention, and records the LSTMs, once for each length.
 _MULTIPLE = 32
-_AHEAD = 4
+_WORKERS, _AHEAD = 2, 4
 
 # The fields whose last axis is the tokens', or that hold such fields. Zeros there mean padding.
 _BY_TOKEN: dict[type, tuple[str, ...]] = {
@@ -59,26 +65,51 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return batch
 
 
+class _AsArrays(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Tensor and value.dtype != torch.bfloat16:  # NumPy has no such type.
+            return torch.from_numpy, (value.numpy(),)
+        return NotImplemented
+
+
 class _Loaded(Dataset):
+    """Gives bytes. The loader would hand over each tensor by a slow socket of its own."""
+
     def __init__(self, load: Callable[[Any], Any]) -> None:
         self._load = load
 
-    def __getitem__(self, key: Any) -> Any:
-        return self._load(key)
+    def __getitem__(self, key: Any) -> bytes:
+        with io.BytesIO() as file:
+            _AsArrays(file, pickle.HIGHEST_PROTOCOL).dump(self._load(key))
+            return file.getvalue()
 
 
 def unchanged(item: T) -> T:
     return item
 
 
+def _obey_only_the_parent(_worker: int) -> None:
+    """A scheduler signals every process of a job, and the last step before its checkpoint needs data."""
+
+    def leave_when_told() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=leave_when_told, daemon=True).start()
+
+
 def load_ahead(load: Callable[[Any], T], keys: Iterable[Any]) -> Generator[T, None, None]:
-    """`map`, in a second process. A thread would take the interpreter from the one that feeds the GPU."""
-    yield from DataLoader(
+    """`map`, in other processes. A thread would take the interpreter from the one that feeds the GPU."""
+    loader = DataLoader(
         _Loaded(load),
         sampler=keys,
         batch_size=None,
         collate_fn=unchanged,
-        num_workers=1,
+        num_workers=_WORKERS,
+        worker_init_fn=_obey_only_the_parent if sys.platform == "linux" else None,
         prefetch_factor=_AHEAD,
         multiprocessing_context="fork",
     )
+    yield from map(pickle.loads, loader)

@@ -17,13 +17,11 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 
 
 class Engine(Protocol):
-    def forward(self, batch: Any) -> Any: ...
-
-    def backward(self, loss: Tensor) -> None:
-        """Add the gradient of this part of the global loss."""
+    def accumulate(self, batch: Any, loss: Callable[[Any], Tensor]) -> None:
+        """Run the model, and add the gradient of `loss` of its output: one pass's share of the mean."""
 
     def update(self) -> Tensor:
-        """After a step's last part, update the weights.
+        """After a step's last pass, update the weights.
 
         Returns:
             The gradient's norm before clipping, the same on every rank. If it is not finite the step is

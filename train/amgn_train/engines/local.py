@@ -23,12 +23,10 @@ class LocalEngine:
             enabled=recipe.precision == "fp16",
         )
 
-    def forward(self, batch: Any) -> Any:
+    def accumulate(self, batch: Any, loss: Callable[[Any], Tensor]) -> None:
         with autocast(self._device, self._recipe.precision):
-            return self._model(batch)
-
-    def backward(self, loss: Tensor) -> None:
-        self._scaler.scale(loss).backward()
+            output = self._model(batch)
+        self._scaler.scale(loss(output)).backward()
 
     def update(self) -> Tensor:
         self._scaler.unscale_(self._optimizer)

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import deepspeed
@@ -15,6 +16,7 @@ from torch.nn import functional as F
 from amgn.errors import UserError
 from amgn.utils.json_text import load_object
 from amgn_train.engines.base import DTYPES, FP16_HOPELESS, INITIAL_LOSS_SCALE, LOSS_SCALE_WINDOW
+from amgn_train.engines.blocks import Blocks
 from amgn_train.ranks import Ranks
 from amgn_train.recipe import Recipe, flatten, merge
 
@@ -113,25 +115,29 @@ def check_settings(recipe: Recipe) -> None:
 class ZeroEngine:
     def __init__(self, model: nn.Module, optimizer: Any, recipe: Recipe, ranks: Ranks, parts: int) -> None:
         self._ranks, self._parts, self._fp16 = ranks, parts, recipe.precision == "fp16"
-        self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        # Stage 3 frees each layer's weights after its pass, which views of a block would keep alive.
+        self._blocks = None if zero_stage(recipe) == 3 else Blocks(model, optimizer)
+        self._held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         # DeepSpeed makes its float32 weights from the rounded 16-bit ones, so the exact ones go back in.
-        rounded = [] if recipe.precision == "fp32" else self._trained
+        rounded = [] if recipe.precision == "fp32" else self._held
         exact = [parameter.detach().to("cpu", copy=True) for parameter in rounded]
         for layer in (module for module in model.modules() if isinstance(module, nn.Linear)):
             for bias in layer.buffers():  # DeepSpeed rounds only parameters, and these must match them.
                 bias.data = bias.data.to(DTYPES[recipe.precision])
         config = deepspeed_config(recipe, parts)
         ranks.wait()  # DeepSpeed's own process groups give up on a slow rank long before ours does.
-        self._engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        self._engine = deepspeed.initialize(model=self._blocks or model, optimizer=optimizer, config=config)[
+            0
+        ]
         for parameter, value in zip(rounded, exact, strict=True):
             self._set(parameter, None, value)
+        if self._blocks:
+            self._blocks.point_model_at_blocks()
 
-    def forward(self, batch: Any) -> Any:
-        return self._engine(batch)
-
-    def backward(self, loss: Tensor) -> None:
-        # DeepSpeed averages over ranks and passes, and this loss is already its share of the mean.
-        self._engine.backward(loss * self._ranks.world_size * self._parts)
+    def accumulate(self, batch: Any, loss: Callable[[Any], Tensor]) -> None:
+        with self._blocks.in_place() if self._blocks else nullcontext():
+            # DeepSpeed averages over ranks and passes, and this loss is already its share of the mean.
+            self._engine.backward(loss(self._engine(batch)) * (self._ranks.world_size * self._parts))
         if not self._engine.is_gradient_accumulation_boundary():
             self._engine.step()  # This only counts the pass.
 
@@ -152,15 +158,16 @@ class ZeroEngine:
         return norm.masked_fill(norm < 0, math.nan)  # Where it was told not to check, -1 marks that.
 
     def read(self, moment: str | None) -> Iterator[tuple[nn.Parameter, Tensor]]:
-        for parameter in self._trained:
+        for held in self._held:
             if moment is None:
-                yield parameter, utils.safe_get_full_fp32_param(parameter)
+                whole = utils.safe_get_full_fp32_param(held)
             else:
-                yield parameter, utils.safe_get_full_optimizer_state(parameter, moment)
+                whole = utils.safe_get_full_optimizer_state(held, moment)
+            yield from self._blocks.split(held, whole) if self._blocks else [(held, whole)]
 
     def write(self, moment: str, value: Callable[[nn.Parameter], Tensor]) -> None:
-        for parameter in self._trained:
-            self._set(parameter, moment, value(parameter))
+        for held in self._held:
+            self._set(held, moment, self._blocks.join(held, value) if self._blocks else value(held))
 
     def _set(self, parameter: nn.Parameter, moment: str | None, value: Tensor) -> None:
         if self._engine.zero_optimization_stage() == 3:

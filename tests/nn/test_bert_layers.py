@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 
 from amgn.config import EncoderConfig
 from amgn.features.batch import collate_tokens
-from amgn.nn import encoder, packed
+from amgn.nn import bert_layers, encoder
 from amgn.nn.frozen import pack_frozen_layers
 from amgn.nn.lora import add_adapters, merge_adapters
 from amgn.nn.precision import packs, set_precision
@@ -39,12 +39,12 @@ def with_gradients(model, output):
     return output, torch.autograd.grad(output.sin().sum(), trained, materialize_grads=True)
 
 
-@pytest.mark.parametrize("family", packed.BERT_LIKE)
+@pytest.mark.parametrize("family", bert_layers.BERT_LIKE)
 @pytest.mark.parametrize("first_only", [False, True])
 def test_skipping_padding_changes_no_output_and_no_gradient(family, first_only):
     plain = small(AutoModelForSequenceClassification if first_only else AutoModel, family)
     lean = copy.deepcopy(plain)
-    packed.skip_padding(lean.base_model, first_token_only=first_only)
+    bert_layers.skip_padding(lean.base_model, first_token_only=first_only)
     results = []
     for model in (lean, plain):
         output = encoder.run(model, TOKENS)[0]
@@ -93,7 +93,7 @@ def test_packed_frozen_layers_keep_the_outputs_and_the_gradients(
     if not packs(precision, samples.CPU):
         pytest.skip(f"needs an x86 CPU with {precision}")
     model = adapted()
-    packed.skip_padding(model)
+    bert_layers.skip_padding(model)
     exact, expected = with_gradients(model, encoder.run(model, TOKENS)[0])
     pack_frozen_layers(model, DTYPES[precision], int8_backward=int8)
     with autocast(samples.CPU, precision):
@@ -110,6 +110,21 @@ def test_packed_frozen_layers_keep_the_outputs_and_the_gradients(
 def test_an_encoder_for_prediction_keeps_its_own_activation(activation, precision, error):
     model = small(AutoModel, "bert", hidden_act=activation)
     expected = encoder.run(model, TOKENS)[0][TOKENS.mask]
-    packed.skip_padding(model)
+    bert_layers.skip_padding(model)
     set_precision(model, precision)
     assert (encoder.run(model, TOKENS)[0][TOKENS.mask] - expected).norm() < error * expected.norm()
+
+
+@pytest.mark.parametrize("family", bert_layers.BERT_LIKE)
+@pytest.mark.parametrize("training", [False, True])
+def test_joining_the_projections_changes_no_output_gradient_or_draw_of_dropout(family, training):
+    plain = small(AutoModel, family).double().train(training)
+    lean = copy.deepcopy(plain)
+    bert_layers.join_projections(lean)
+    lean.encoder.layer[0].attention.self.query.register_forward_hook(lambda *_: pytest.fail("not joined"))
+    results = []
+    for model in (lean, plain):
+        torch.manual_seed(0)
+        output = encoder.run(model, TOKENS, output_hidden_states=True)
+        results.append((output.hidden_states, with_gradients(model, output[0])))
+    torch.testing.assert_close(*results)

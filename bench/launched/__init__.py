@@ -1,0 +1,1 @@
+"""Whole runs under the `deepspeed` launcher, held to a plain loop."""
