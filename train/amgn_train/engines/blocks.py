@@ -91,9 +91,9 @@ class Blocks(nn.Module):
                         parameters[name] = view
             yield
         finally:
-            for parameter, places in self._places.items():
+            for own, places in self._places.items():
                 for parameters, name in places:
-                    parameters[name] = parameter
+                    parameters[name] = own
 
     def forward(self, batch: Any) -> Any:
         return self.model(batch)
