@@ -55,16 +55,17 @@ def ask(
     as_json: AsJson = False,
     html: Annotated[Path | None, typer.Option(help="Also write the explanation page here.")] = None,
     precision: Precision = "auto",
+    abstain: Annotated[bool, typer.Option(help='Whether a model that can may say "not found".')] = True,
 ) -> None:
     """Answer a question from your own documents."""
     from amgn.commands.ask import ask_each, ask_one
 
     if question != "-":
-        ask_one(question, documents, model, precision, html, as_json=as_json)
+        ask_one(question, documents, model, precision, html, as_json=as_json, abstain=abstain)
     elif html:
         raise UserError("--html writes the page of one question, so it cannot be used with -")
     else:
-        ask_each(documents, model, precision, as_json=as_json)
+        ask_each(documents, model, precision, as_json=as_json, abstain=abstain)
 
 
 @app.command(cls=Command)
@@ -74,11 +75,12 @@ def index(
         typer.Argument(help="What ask takes, JSON Lines corpora of any size, or HotpotQA's Wikipedia dump."),
     ],
     out: Annotated[Path, typer.Option(help="The index's folder.")],
+    prune: Annotated[bool, typer.Option("--prune", help="Remove all else that the index holds.")] = False,
 ) -> None:
-    """Index documents once, for ask and predict --corpus. A rerun reads only the files that have changed."""
+    """Add documents to an index, for ask and predict --corpus. Only files that have changed are read."""
     from amgn.commands.index import index_documents
 
-    index_documents(documents, out)
+    index_documents(documents, out, prune=prune)
 
 
 @app.command(cls=Command)
@@ -110,13 +112,26 @@ def predict(
         int, typer.Option(min=1, max=MAX_COUNT, help="Questions that the reader takes at once.")
     ] = 8,
     precision: Precision = "auto",
+    abstain: Annotated[
+        bool | None,
+        typer.Option(help='Whether it may say "not found". By default, only for data in SQuAD\'s layout.'),
+    ] = None,
 ) -> None:
     """Write answers and supporting facts in the data set's official format. A stopped run resumes."""
     from amgn.commands.predict import predict_file
     from amgn.utils.memory import keep_freed_memory
 
     keep_freed_memory()
-    predict_file(file, out, model, corpus=corpus, precision=precision, limit=limit, batch_size=batch_size)
+    predict_file(
+        file,
+        out,
+        model,
+        corpus=corpus,
+        precision=precision,
+        limit=limit,
+        batch_size=batch_size,
+        abstain=abstain,
+    )
 
 
 @app.command(cls=Command)

@@ -65,6 +65,8 @@ def describe(error: ValidationError) -> str:
 
 class EncoderConfig(Settings):
     encoder: str = Field(default="FacebookAI/roberta-large", min_length=1)
+    # The hub's commit. A run records the one that it fetched. None is the cached one, or else the newest.
+    revision: str | None = Field(default=None, pattern=r"^[0-9a-f]{40}$")
     max_length: int = Field(default=512, ge=32, le=32_768)
     attention_dropout: Probability | None = None  # None keeps the encoder's own.
     hidden_dropout: Probability | None = None

@@ -18,7 +18,6 @@ from amgn.explain.explanation import Explanation
 from amgn.features.casing import recase
 from amgn.features.tokens import PairEncoder
 from amgn.nn.bert_layers import skip_padding
-from amgn.nn.encoder import load_tokenizer
 from amgn.nn.lora import merge_adapters
 from amgn.nn.precision import resolve, set_precision
 from amgn.prediction import Prediction
@@ -34,7 +33,7 @@ from amgn.saving.locate import locate
 from amgn.saving.model_config import ModelConfig
 from amgn.selectors import SELECTORS, Selector
 from amgn.text.hub_tagger import HubTagger
-from amgn.utils.pretrained import fetch_weights
+from amgn.utils.pretrained import fetch
 
 Paragraphs = Sequence[tuple[str, Sequence[str]]]
 Documents = Retriever | Source | Iterable[Source]
@@ -82,14 +81,17 @@ class Pipeline:
         if reader.tagger:
             place_tagger(reader.tagger, config.reader, device, precision)
         encode = PairEncoder(
-            load_tokenizer(folder / "selector").backend_tokenizer, config.selector.max_length
+            checkpoint.load_tokenizer(folder / "selector", config.selector).backend_tokenizer,
+            config.selector.max_length,
         )
-        answer = reader.answerer(load_tokenizer(folder / "reader").backend_tokenizer)
+        answer = reader.answerer(
+            checkpoint.load_tokenizer(folder / "reader", config.reader).backend_tokenizer
+        )
         judge = None
         if config.judge:
             judge = cache(partial(_load_judge, folder.absolute(), config.judge, device, precision))
             if config.judge.adapter_rank:
-                fetch_weights(config.judge.encoder)
+                fetch(config.judge.encoder, config.judge.revision)
         return cls(config, selector, encode, reader, answer, device, precisions, judge)
 
     def __call__(self, question: str, paragraphs: Paragraphs) -> Prediction:
@@ -101,18 +103,25 @@ class Pipeline:
         records = ({"question": question, "context": paragraphs} for question, paragraphs in questions)
         return list(self.predict((parse_unlabelled(str(i), r) for i, r in enumerate(records)), batch_size))
 
-    def ask(self, question: str, documents: Documents) -> Prediction:
-        """Answer from files, folders of them, a saved index, or a `Collection` or other `Retriever`."""
-        return self.ask_batch([question], documents)[0]
+    def ask(self, question: str, documents: Documents, *, abstain: bool = True) -> Prediction:
+        """Answer from files, folders of them, a saved index, or a `Collection` or other `Retriever`.
+
+        Without `abstain`, a model that could say "not found" gives its best answer instead.
+        """
+        return self.ask_batch([question], documents, abstain=abstain)[0]
 
     def ask_batch(
-        self, questions: Iterable[str], documents: Documents, batch_size: int = 8
+        self, questions: Iterable[str], documents: Documents, batch_size: int = 8, *, abstain: bool = True
     ) -> list[Prediction]:
         if isinstance(questions, str):
             raise UserError("ask_batch takes a list of questions. For one, call ask.")
         retriever = documents if isinstance(documents, Retriever) else Collection.read(documents)
         asked = (Example(str(i), parse_question(question), ()) for i, question in enumerate(questions))
-        return list(self.predict((self.retrieve(example, retriever) for example in asked), batch_size))
+        return list(
+            self.predict(
+                (self.retrieve(example, retriever) for example in asked), batch_size, abstain=abstain
+            )
+        )
 
     @property
     def hops(self) -> int:
@@ -160,20 +169,23 @@ class Pipeline:
         abstain: bool = True,
     ) -> list[Explanation]:
         """Predictions with all that a page shows. `selections` stand in for the selector's."""
-        asked = [recase(replace(example, labels=None)) for example in examples]
+        readable = [at for at, example in enumerate(examples) if example.readable()]
+        asked = [recase(replace(examples[at], labels=None)) for at in readable]
         try:
-            selections = selections or self.selector.select(self.encode_pair, asked)
-            found = self._judged(self._read(asked, selections, batch_size))
+            chosen = [selections[at] for at in readable] if selections else self._select(asked)
+            found = self._judged(self._read(asked, chosen, batch_size))
         except FloatingPointError as error:
             cause = "use another precision" if "fp16" in self.precisions else "its weights are damaged"
             raise UserError(f"{error}; {cause}") from None
         if abstain:
             found = [best.with_verdict(or_not_found(best.prediction, self.config.reader)) for best in found]
         found = [explanation.with_chain() for explanation in found] if chains else found
-        return [
-            replace(explanation, example=replace(explanation.example, question=example.question))
-            for explanation, example in zip(found, examples, strict=True)
-        ]
+        shown = [Explanation(example, Prediction.of_nothing(example.id), {}, (), "") for example in examples]
+        for at, explanation in zip(readable, found, strict=True):
+            shown[at] = replace(
+                explanation, example=replace(explanation.example, question=examples[at].question)
+            )
+        return shown
 
     def _read(
         self, asked: Sequence[Example], selections: Sequence[Selection], size: int
@@ -204,11 +216,16 @@ class Pipeline:
         return found
 
     def select(self, examples: Sequence[Example]) -> list[Selection]:
-        return self.selector.select(self.encode_pair, list(map(recase, examples)))
+        return self._select(list(map(recase, examples)))
+
+    def _select(self, asked: Sequence[Example]) -> list[Selection]:
+        readable = [example for example in asked if example.readable()]
+        chosen = iter(self.selector.select(self.encode_pair, readable) if readable else ())
+        return [next(chosen) if example.readable() else Selection([]) for example in asked]
 
 
 def _load_judge(folder: Path, config: EncoderConfig, device: torch.device, precision: str) -> Judge:
-    tokenizer = load_tokenizer(folder / "judge").backend_tokenizer
+    tokenizer = checkpoint.load_tokenizer(folder / "judge", config).backend_tokenizer
     judge = Judge(config, checkpoint.load_architecture(folder / "judge"), tokenizer, pretrained=False)
     checkpoint.load_weights(judge, folder / checkpoint.WEIGHTS, "judge.")
     for_prediction(judge, device, precision)

@@ -55,6 +55,13 @@ class Prediction:
     # False if the model says that the paragraphs hold no answer. Then `answer` is "", and nothing is cited.
     found: bool = True
     no_answer_probability: float = 0.0  # The model's own, before calibration. Zero if it cannot abstain.
+    # If it is not found: the best answer in what was read, with its evidence, unless nothing was read.
+    closest: "Prediction | None" = None
+
+    @classmethod
+    def of_nothing(cls, id: str) -> "Prediction":
+        """For a question that has no paragraph, as when a search finds none."""
+        return cls(id, "", (), (), (), (), 1.0, (), None, found=False)
 
     @property
     def is_yes_or_no(self) -> bool:

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from functools import cache
 from importlib.resources import files
+from pathlib import Path
 from string import ascii_lowercase
 
 import torch
@@ -19,6 +20,7 @@ from amgn.selectors import SELECTORS
 from amgn_train.recipe import load_recipe
 
 TRAIN, DEV = (str(files("amgn") / f"sample/{name}.json") for name in ("train", "dev"))
+INPUTS = Path(__file__).parent / "inputs"
 NOTES = str(files("amgn") / "sample/notes")
 CPU = torch.device("cpu")
 # Every built-in relation and kind of node, in three planes, with a group that is updated twice.

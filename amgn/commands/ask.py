@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from amgn.data.example import Example
+from amgn.data.example import Example, may_lack_answers
 from amgn.data.files import read
-from amgn.data.gold import has_unanswerable
 from amgn.data.records import MAX_QUESTION_CHARS, parse_question, parse_unlabelled
 from amgn.errors import UserError, printable
 from amgn.explain import terminal
@@ -35,7 +34,7 @@ def _refuse_to_replace_page(out: Path) -> None:
     refuse_to_replace(out, "a page that amgn wrote", is_page)
 
 
-def _answer(pipeline: "Pipeline", example: Example, page: Path | None, *, abstain: bool = True) -> Prediction:
+def _answer(pipeline: "Pipeline", example: Example, page: Path | None, *, abstain: bool) -> Prediction:
     (explanation,) = pipeline.explain([example], abstain=abstain)
     if page:
         from amgn.explain.page import render
@@ -54,13 +53,14 @@ def ask_one(
     page: Path | None,
     *,
     as_json: bool,
+    abstain: bool,
 ) -> None:
     """Print the answer to one question, and write its page if one is named."""
     parse_question(question)
     if page:
         _refuse_to_replace_page(page)
     collection, pipeline = Collection.read(documents, note), _load(model, precision)
-    prediction = _answer(pipeline, collection.example(question, hops=pipeline.hops), page)
+    prediction = _answer(pipeline, collection.example(question, hops=pipeline.hops), page, abstain=abstain)
     print(terminal.as_json(question, prediction) if as_json else terminal.as_text(prediction))
 
 
@@ -79,7 +79,9 @@ def _lines() -> Iterator[str]:
         yield line.removesuffix("\n").removeprefix("\ufeff")
 
 
-def ask_each(documents: Sequence[Path], model: str | None, precision: str, *, as_json: bool) -> None:
+def ask_each(
+    documents: Sequence[Path], model: str | None, precision: str, *, as_json: bool, abstain: bool
+) -> None:
     """Answer each line of standard input as it comes. A bad line is named, and the rest go on."""
     collection, pipeline = Collection.read(documents, note), _load(model, precision)
     refused = 0
@@ -87,7 +89,9 @@ def ask_each(documents: Sequence[Path], model: str | None, precision: str, *, as
         if is_blank(question):
             continue
         try:
-            prediction = _answer(pipeline, collection.example(question, hops=pipeline.hops), None)
+            prediction = _answer(
+                pipeline, collection.example(question, hops=pipeline.hops), None, abstain=abstain
+            )
         except UserError as error:
             note(f"line {number}: {error}")
             refused += 1
@@ -109,5 +113,5 @@ def explain_record(file: str, id: str, page: Path, model: str | None, precision:
     if not found:
         raise UserError(f"{file} has no question with the id {id!r:.80}")
     pipeline = _load(model, precision)
-    abstain = pipeline.config.reader.can_abstain and has_unanswerable(file)  # As `predict` would.
+    abstain = may_lack_answers(found[0].convention)  # As `predict` would.
     print(terminal.as_text(_answer(pipeline, found[0], page, abstain=abstain)))

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from amgn import __version__
-from amgn.data.example import Convention, Example
+from amgn.data.example import Convention, Example, may_lack_answers
 from amgn.data.files import read
-from amgn.data.gold import has_unanswerable, shared_convention
+from amgn.data.gold import shared_convention
 from amgn.data.journal import Entry, Job, Journal, digest_question, hold_journal, journal_path
 from amgn.data.records import parse_question_alone, parse_unlabelled
 from amgn.data.submission import Submission, is_submission
@@ -38,7 +38,8 @@ class _Checked:
 
 def _check(source: str, limit: int | None, *, with_context: bool) -> _Checked:
     """A first pass finds a bad record now, and not after an hour's work."""
-    examples = partial(read, source, parse_unlabelled if with_context else parse_question_alone, limit=limit)
+    parse: Any = partial(parse_unlabelled, may_be_empty=True) if with_context else parse_question_alone
+    examples = partial(read, source, parse, limit=limit)
     digests, conventions, kept, size = {}, set(), [], 0
     for example in examples():
         digests[example.id] = digest_question(example)
@@ -66,6 +67,7 @@ def predict_file(
     precision: str,
     limit: int | None,
     batch_size: int,
+    abstain: bool | None = None,
 ) -> None:
     """Write the predictions for `source` to `out`, reusing those that a stopped run finished."""
     collection = _open(corpus) if corpus else None
@@ -81,7 +83,7 @@ def predict_file(
         pipeline = Pipeline.from_pretrained(folder, precision=precision)
         maker = f"{__version__} {digest_model(folder)} {pipeline.precisions}"
         maker += f" {collection.edition}" if collection else ""
-        abstain = pipeline.config.reader.can_abstain and has_unanswerable(source)
+        abstain = may_lack_answers(checked.convention) if abstain is None else abstain
         maker += " abstaining" if abstain else ""
         journal = Journal(database, Job(maker, os.path.realpath(source), limit))
         entries = _predict(pipeline, checked, collection, journal, batch_size, abstain=abstain)
@@ -95,7 +97,9 @@ def predict_file(
         write_text(out, Submission(answers, facts, checked.convention).to_json())
         if others := journal.finish(checked.digests.values()):
             print(f"{journal_path(out)} still keeps {others:,} answers of a stopped run", file=sys.stderr)
-    print(report_dropped(entry.dropped for entry in entries.values()), file=sys.stderr)
+    print(report_dropped(entry.dropped for entry in entries.values() if entry.dropped), file=sys.stderr)
+    if empty := [id for id, entry in entries.items() if not entry.dropped]:
+        note(f"{len(empty):,} questions had no paragraph to read, such as {empty[0]!r:.80}")
 
 
 def _predict(

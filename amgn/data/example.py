@@ -22,6 +22,11 @@ _ENDLESS_ENTITY = re.compile(
 )
 
 
+def may_lack_answers(convention: Convention) -> bool:
+    """Whether "not found" can be right for such a data set. Its layout decides, and never its labels."""
+    return convention == "squad"
+
+
 @dataclass(frozen=True)
 class Paragraph:
     """A title and its sentences. Quotes from it carry its `file`, `line`, `page` and `id`."""
@@ -78,6 +83,7 @@ class Labels:
     type: str | None = None
     aliases: tuple[str, ...] = ()  # Other right answers.
     convention: Convention = "hotpotqa"
+    occurrence: int | None = None  # How often the answer's text comes before its own place, if that is given.
 
     @property
     def is_unanswerable(self) -> bool:

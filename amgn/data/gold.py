@@ -7,7 +7,7 @@ from typing import Any
 
 from amgn.data.example import Convention, Labels
 from amgn.data.files import read
-from amgn.data.records import is_marked_unanswerable, parse_labels
+from amgn.data.records import parse_labels
 from amgn.errors import UserError
 
 
@@ -21,11 +21,6 @@ def shared_convention(conventions: Iterable[Convention], source: str | Path) -> 
     if len(found) == 1:
         return found.pop()
     return "2wiki" if "2wiki" in found else "hotpotqa"
-
-
-def has_unanswerable(source: str) -> bool:
-    """Whether a data file marks any question as unanswerable, as SQuAD 2.0 does and SQuAD 1.1 does not."""
-    return any(read(source, lambda _, record: is_marked_unanswerable(record), unique_ids=False))
 
 
 def _aliases(_: str, record: Mapping[str, Any]) -> tuple[str, tuple[str, ...]]:

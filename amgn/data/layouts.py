@@ -20,6 +20,7 @@ from amgn.data.fields import (
     whole,
 )
 from amgn.errors import UserError
+from amgn.text.spaces import squeezed
 
 _PASSAGE = re.compile(r"^[^\S\n]*Passage[^\S\n]\d+:[^\S\n]*\n", re.MULTILINE)
 
@@ -136,6 +137,17 @@ def _squad_answers(record: Record) -> tuple[str, ...]:
     return _answers(record) if record.get("answers") is None else _answer_texts(record, "answers") or ("",)
 
 
+def _squad_occurrence(record: Record, answer: str) -> int | None:
+    """Counted without white space and case, which reading and the labels do not keep."""
+    given = nested(record, "answers")
+    first = given[0] if isinstance(given, list | tuple) and given else given
+    start = first.get("answer_start") if isinstance(first, Mapping) else None
+    start = whole(start[0] if isinstance(start, list | tuple) and start else start)
+    if start is None or not answer.strip() or not record["context"].startswith(answer, start):
+        return None
+    return squeezed(record["context"][:start]).count(squeezed(answer))
+
+
 def _yes_or_no(record: Record) -> tuple[str, ...]:
     said = truth(record.get(first_key(record, ("answer", "label"))))
     return _answers(record) if said is None else ("yes" if said else "no",)
@@ -163,6 +175,7 @@ class Layout(NamedTuple):
     paragraphs: Callable[[Record], Paragraphs] = _split_context
     answers: Callable[[Record], tuple[str, ...]] = _answers  # The answer, then its aliases.
     facts: Callable[[Record], tuple[Fact, ...]] = _sentence_facts
+    occurrence: Callable[[Record, str], int | None] = lambda record, answer: None  # See `Labels`.
 
 
 PROSE = "context as prose"  # In place of "context", which stands for a list of paragraphs.
@@ -172,7 +185,7 @@ LAYOUTS = (
     Layout("2WikiMultihopQA", ("context", "evidences"), "2wiki"),
     Layout("HotpotQA", ("context",), "hotpotqa"),
     Layout("LongBench", (PROSE, "input"), "longbench", _headed_passages),
-    Layout("SQuAD", (PROSE,), "squad", _squad_paragraph, _squad_answers),
+    Layout("SQuAD", (PROSE,), "squad", _squad_paragraph, _squad_answers, occurrence=_squad_occurrence),
     Layout("MuSiQue, HippoRAG", ("paragraphs",), "musique", **_WHOLE_PARAGRAPHS),
     Layout("IRCoT", ("contexts", "answers_objects"), "musique", answers=_ircot_answers, **_WHOLE_PARAGRAPHS),
     Layout("HippoRAG", ("contexts",), "musique", **_WHOLE_PARAGRAPHS),

@@ -7,7 +7,7 @@ from itertools import repeat
 from typing import Any
 
 from amgn.data.example import Example, Labels, Paragraph
-from amgn.data.fields import QUESTION_KEYS, Record, field, first_key, is_unicode, nested, record_id, truth
+from amgn.data.fields import QUESTION_KEYS, Record, field, first_key, is_unicode, nested, record_id
 from amgn.data.layouts import Layout, Prose, layout_of
 from amgn.errors import UserError
 from amgn.text.sentences import split_sentences
@@ -36,13 +36,6 @@ def parse_labels(record: Record) -> Labels:
     return _labels(record, layout_of(record))
 
 
-def is_marked_unanswerable(record: Record) -> bool:
-    """Whether it has SQuAD 2.0's labels, and they say so."""
-    record = _flat(record)
-    labelled = record.get("answers") is not None or truth(record.get("is_impossible"))
-    return bool(labelled) and layout_of(record).convention == "squad" and parse_labels(record).is_unanswerable
-
-
 def _labels(record: Record, layout: Layout) -> Labels:
     facts, kind = layout.facts(record), record.get("type")
     answer, *aliases = layout.answers(record)
@@ -50,7 +43,8 @@ def _labels(record: Record, layout: Layout) -> Labels:
         kind = hops[0]
     elif layout.convention == "squad" and not kind:
         kind = "answerable" if answer else "unanswerable"
-    return Labels(answer, facts, str(kind).strip() if kind else None, tuple(aliases), layout.convention)
+    kind = str(kind).strip() if kind else None
+    return Labels(answer, facts, kind, tuple(aliases), layout.convention, layout.occurrence(record, answer))
 
 
 @lru_cache(maxsize=64)  # SQuAD asks several questions of each paragraph.
@@ -99,20 +93,20 @@ def parse_question_alone(id: str, record: Record) -> Example:
     return Example(id, _question(record), (), convention=layout_of(record).convention)
 
 
-def _example(id: str, record: Record, *, labelled: bool) -> Example:
+def _example(id: str, record: Record, *, labelled: bool, may_be_empty: bool = False) -> Example:
     record = _flat(record)
     question, layout = _question(record), layout_of(record)
     rows = layout.paragraphs(record)
     if len(rows) > MAX_PARAGRAPHS:
         raise UserError(f"it is over the limit of {MAX_PARAGRAPHS:,} paragraphs")
     paragraphs = tuple(_paragraph(*row) for row in rows)
-    if all(paragraph.is_blank for paragraph in paragraphs):
+    if not may_be_empty and all(paragraph.is_blank for paragraph in paragraphs):
         raise UserError("its paragraphs hold no sentence to answer from")
     return Example(id, question, paragraphs, _labels(record, layout) if labelled else None, layout.convention)
 
 
-def parse_unlabelled(id: str, record: Record) -> Example:
-    return _example(id, record, labelled=False)
+def parse_unlabelled(id: str, record: Record, *, may_be_empty: bool = False) -> Example:
+    return _example(id, record, labelled=False, may_be_empty=may_be_empty)
 
 
 def parse_labelled(id: str, record: Record) -> Example:

@@ -60,7 +60,8 @@ def _paragraph(explanation: Explanation, index: int, where: str) -> dict[str, An
         return {i for quote in here for i in range(quote.start, quote.start + len(quote.text))}
 
     mentions = characters(explanation.mentions)
-    answer = characters([prediction.source] if prediction.source else [])
+    source = (prediction.closest or prediction).source
+    answer = characters([source] if source else [])
 
     def pieces(start: int, end: int) -> list[Piece]:
         runs = groupby(range(start, end), key=lambda i: (i in mentions, i in answer))
@@ -107,7 +108,7 @@ def render(explanation: Explanation) -> str:
             _paragraph(explanation, *read) for read in zip(prediction.paragraph_indices, places, strict=True)
         ],
         dropped=[
-            f"{count:,} {name}" for name, count in zip(DROPPED, prediction.dropped, strict=True) if count
+            f"{count:,} {name}" for name, count in zip(DROPPED, prediction.dropped, strict=False) if count
         ],
         heat_maps=[found for found in explanation.heat_maps() if found.rows and found.columns],
     )

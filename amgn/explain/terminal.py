@@ -15,18 +15,26 @@ def _where(quote: Quote) -> str:
     return place(quote.file, quote.line, quote.page) if quote.file else quote.title or quote.id or ""
 
 
+def _cited(prediction: Prediction) -> list[str]:
+    return [f"  {e.probability:.2f}  {e.text}  [{_where(e)}]" for e in prediction.evidence]
+
+
+def _not_found(prediction: Prediction) -> list[str]:
+    if not (closest := prediction.closest):
+        return ["Not found: no passage has any word of the question"]
+    return [
+        *("Not found in the text that was read", f"confidence {prediction.confidence:.2f}", ""),
+        *(f"Closest answer, which the model doubts: {closest.answer}", *_cited(closest), ""),
+        *("Read", *(f"  {title or '(no title)'}" for title in dict.fromkeys(prediction.paragraphs))),
+    ]
+
+
 def as_text(prediction: Prediction) -> str:
     """The answer, its evidence and its chain as lines, with control characters escaped."""
     if not prediction.found:
-        lines = ["Not found in the text that was read", f"confidence {prediction.confidence:.2f}", "", "Read"]
-        return "\n".join(
-            map(
-                _line,
-                [*lines, *(f"  {title or '(no title)'}" for title in dict.fromkeys(prediction.paragraphs))],
-            )
-        )
+        return "\n".join(map(_line, _not_found(prediction)))
     lines = [prediction.answer, f"confidence {prediction.confidence:.2f}", "", "Supporting sentences"]
-    lines += (f"  {e.probability:.2f}  {e.text}  [{_where(e)}]" for e in prediction.evidence)
+    lines += _cited(prediction)
     if prediction.chain:
         lines += [
             "",
@@ -42,4 +50,8 @@ def as_json(question: str, prediction: Prediction, indent: int | None = 2) -> st
     """The question and the main fields of its prediction, as `amgn ask --json` prints them."""
     fields = asdict(prediction)
     wanted = ("answer", "found", "confidence", "source", "evidence", "chain", "route")
-    return json.dumps({"question": question, **{name: fields[name] for name in wanted}}, indent=indent)
+    closest = fields["closest"] and {
+        n: fields["closest"][n] for n in ("answer", "confidence", "source", "evidence")
+    }
+    shown = {"question": question, **{name: fields[name] for name in wanted}, "closest": closest}
+    return json.dumps(shown, indent=indent)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from amgn.data.example import Example, Fact, Labels, Paragraph
 from amgn.data.metrics import score_question
@@ -39,6 +40,14 @@ def is_yes_or_no(labels: Labels) -> bool:
     return labels.answer.strip().lower() in ANSWER_TYPES[1:]
 
 
+def _marked(labels: Labels, text: str, body: int) -> int | None:
+    """Where the labels place the answer in a paragraph's text, whose sentences begin at `body`."""
+    if labels.occurrence is None:
+        return None
+    starts = (body + start for start, *_ in occurrences(labels.answer, text[body:]))
+    return next(islice(starts, labels.occurrence, None), None)
+
+
 def _matches(labels: Labels, text: str) -> set[bool]:
     """For each place where the text has the answer or an alias, whether that is a whole word."""
     answers = (labels.answer, *labels.aliases)
@@ -49,7 +58,10 @@ def likeliest_fact(question: str, labels: Labels, paragraph: Paragraph) -> tuple
     """The sentence that has the answer, if any does. Of several, the one with most words of the question."""
     text, spans = paragraph.layout()
     asked, merits = stems(question), {}
+    marked = _marked(labels, text, min((start for start, _ in spans.values()), default=0))
     for index, (start, end) in spans.items():
+        if marked is not None and start <= marked < end:
+            return (paragraph.cite(index),)
         sentence = text[start:end]
         if found := {True} if is_yes_or_no(labels) else _matches(labels, sentence):
             merits[index] = max(found), len(asked & stems(sentence))
@@ -109,11 +121,12 @@ def locate_answer(labels: Labels, gold: Sequence[TokenAlignment]) -> list[int]:
     candidates = []
     for alignment in gold:
         supporting = [span for s, span in alignment.sentences.items() if alignment.cite(s) in labels.facts]
+        marked = _marked(labels, alignment.text, min((a for a, _ in alignment.sentences.values()), default=0))
         for answer in (labels.answer, *labels.aliases):
             for start, end, whole, same_case in occurrences(answer, alignment.text):
                 if alignment.holds(start, end):
                     tokens = alignment.tokens(start, end)
                     supported = any(a < end and start < b for a, b in supporting)
-                    merit = whole, answer == labels.answer, supported, same_case
+                    merit = start == marked, whole, answer == labels.answer, supported, same_case
                     candidates.append((merit, [0, tokens[0], tokens[-1]]))
     return max(candidates, key=lambda c: c[0])[1] if candidates else [0, NO_SPAN, NO_SPAN]

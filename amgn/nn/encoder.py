@@ -44,7 +44,9 @@ def _check_length(config: EncoderConfig, architecture: PreTrainedConfig) -> None
 def load_architecture(config: EncoderConfig) -> PreTrainedConfig:
     """The encoder's own configuration, checked against our settings. No weights are fetched."""
     scratch = config.encoder == SCRATCH
-    architecture = scratch_architecture(config.max_length) if scratch else load_config(config.encoder)
+    architecture = (
+        scratch_architecture(config.max_length) if scratch else load_config(config.encoder, config.revision)
+    )
     _check_length(config, architecture)
     for setting, names in _DROPOUTS.items():
         if (rate := getattr(config, setting)) is not None:
@@ -71,7 +73,14 @@ def build(
     _check_length(config, architecture)
     if config.encoder != SCRATCH and (pretrained or config.adapter_rank):
         # Answering need not wait for a network.
-        return load_model(auto_class, config.encoder, architecture, new_head=True, newest=pretrained)
+        return load_model(
+            auto_class,
+            config.encoder,
+            architecture,
+            new_head=True,
+            newest=pretrained,
+            revision=config.revision,
+        )
     with loading(architecture.name_or_path or config.encoder):
         check_size(auto_class, architecture)
         return auto_class.from_config(architecture, dtype="float32", trust_remote_code=False)

@@ -3,8 +3,8 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import groupby, islice
 from pathlib import Path
 from typing import Self
 
@@ -14,8 +14,10 @@ from amgn.data.example import Example, Paragraph
 from amgn.data.records import parse_question
 from amgn.errors import UserError
 from amgn.retrieval import indexing
+from amgn.retrieval.access import barred
 from amgn.retrieval.copies import without_copies
 from amgn.retrieval.documents.files import (
+    INDEX_MARKER,
     Source,
     describe_by_cause,
     describe_left_out,
@@ -26,14 +28,13 @@ from amgn.retrieval.documents.files import (
 )
 from amgn.retrieval.documents.held import Texts, held_blocks
 from amgn.retrieval.documents.limits import Allowance, OverLimitError
-from amgn.retrieval.folder import open_index, write_index
+from amgn.retrieval.folder import converted, open_index, write_index
 from amgn.retrieval.hops import retrieve
-from amgn.retrieval.index import Index, content_key, one_of, summed, weighted
-from amgn.retrieval.manifest import Manifest
+from amgn.retrieval.index import Index, content_key, copy_passages, one_of, summed, weighted
+from amgn.retrieval.manifest import FORMAT_VERSION, Manifest
 from amgn.retrieval.passages import Passage, PassageParagraph, split_passages
 from amgn.retrieval.retriever import Retriever, take_turns, unanswered
-from amgn.retrieval.rivals import without_rivals
-from amgn.retrieval.terms import mentions, names, phrases, terms
+from amgn.retrieval.terms import asked_small_names, mentions, names, phrases, terms
 from amgn.text.titles import subject
 
 FEW = 50  # The selector reads all of so many passages, with no search.
@@ -59,8 +60,9 @@ class Collection(Retriever):
     not read, by its name.
     """
 
-    def __init__(self, index: Index, manifest: Manifest) -> None:
-        self._index, self._manifest = index, manifest
+    def __init__(self, index: Index, manifest: Manifest, private: int = 0) -> None:
+        """`private` has the mode bits that a saved copy must not have."""
+        self._index, self._manifest, self._private = index, manifest, private
         self.left_out, self.edition, index.files = manifest.left_out, manifest.edition, manifest.names()
 
     @classmethod
@@ -74,11 +76,12 @@ class Collection(Retriever):
             return cls.open(paths[0], warn)
         found, index = find_files(paths, stream=False), Index.in_memory()
         with index.writing() as writer:
-            manifest = indexing.index_files(writer, paths, found, Manifest(), Allowance.in_memory()).manifest
-            writer.commit({})
+            update = indexing.index_files(index, writer, paths, found, Manifest(), Allowance.in_memory())
+            writer.describe({})
+            writer.commit()
         if found.left_out:
             warn(describe_left_out(found.left_out))
-        return cls(index, manifest)
+        return cls(index, update.manifest, barred(found.documents))
 
     @classmethod
     def from_texts(
@@ -99,26 +102,29 @@ class Collection(Retriever):
                     raise UserError("the texts are all blank")
             except OverLimitError as error:
                 raise UserError(str(error)) from None
-            writer.commit({})
+            writer.describe({})
+            writer.commit()
         return cls(index, Manifest())
 
     @classmethod
     def open(cls, folder: Source, warn: Warn = _warn) -> Self:
         """Open what `amgn index` or `save` wrote. `warn` is given one line if its files have changed."""
         index, manifest = open_index(Path(folder))
+        name = display_name(Path(folder))
+        if manifest.version != FORMAT_VERSION:
+            warn(f"the index {name} is converted each time it is opened, until `amgn index` updates it.")
+            index, manifest = converted(index), replace(manifest, version=FORMAT_VERSION)
         if changed := indexing.changes(manifest):
-            name = display_name(Path(folder))
             files = describe_by_cause(changed)
             warn(f"the files of the index {name} have changed: {files}. Run `amgn index` again.")
-        return cls(index, manifest)
+        return cls(index, manifest, barred([Path(folder, INDEX_MARKER)]))
 
     def save(self, folder: Source) -> None:
         """Write it as `amgn index` would. Only an index or an empty folder is replaced."""
-        with write_index(Path(folder)) as (writer, _):
-            writer.keep_only([])
-            for source, group in groupby(self._index.in_order(), key=lambda item: item[0]):
-                indexing.add_passages(writer, (passage for _, passage in group), source)
-            writer.commit(self._manifest.to_json(Path(folder)))
+        with write_index(Path(folder), lambda _: self._private) as (index, _), index.writing() as writer:
+            copy_passages(self._index, writer)
+            writer.describe(self._manifest.to_json(Path(folder)))
+            writer.commit()
 
     def __len__(self) -> int:
         """The number of passages."""
@@ -133,13 +139,14 @@ class Collection(Retriever):
 
     def bm25(self, query: str, limit: int) -> list[Paragraph]:
         """The best passages by their words alone."""
-        return self._best(summed(_words(terms(query))), limit)
+        asked = terms(query)
+        # With no other word, as in "who is will", any small word may be a name.
+        spelt = weighted("heading", asked_small_names(query, any_case=not asked))
+        return self._best(summed(_words(asked) + spelt), limit)
 
     def search(self, query: str, limit: int) -> list[Paragraph]:
-        """By BM25, with those whose titles the query names near the top. If none matches, the first ones."""
-        best = self.bm25(query, limit) or [
-            p.paragraph() for _, p in islice(self._index.in_order(limit), limit)
-        ]
+        """By BM25, with those whose titles the query names near the top."""
+        best = self.bm25(query, limit)
         named = self._titled((phrase for phrase, _ in phrases(query, any_case=True)), query, _NAMED)
         return list(dict.fromkeys([*best[:_LEADING], *named[:_LEADING], *take_turns(best, named)]))[:limit]
 
@@ -175,16 +182,14 @@ class Collection(Retriever):
         return [passage.paragraph() for passage in self] if len(self) <= FEW else []
 
     def narrow(self, question: str, candidates: Sequence[Paragraph]) -> list[Paragraph]:
-        """Settle which copies of a passage stay, and set rivals aside."""
+        """Settle which copies of a passage stay."""
         found = {
             paragraph.passage: paragraph
             for paragraph in candidates
             if isinstance(paragraph, PassageParagraph)
         }
         passages = without_copies(question, [*found, *self._copies(question, list(found))])
-        return [
-            found.get(passages[at]) or passages[at].paragraph() for at in without_rivals(question, passages)
-        ]
+        return [found.get(passage) or passage.paragraph() for passage in passages]
 
     def _best(self, query: Query, limit: int) -> list[Paragraph]:
         return [passage.paragraph() for passage in self._index.best(query, limit)]

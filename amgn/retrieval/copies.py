@@ -16,4 +16,8 @@ def without_copies(question: str, passages: Sequence[Passage]) -> list[Passage]:
     said = set(words(" ".join([question, *(body for _, body in firsts)])))
     names = cache(lambda places: said.intersection(words(" ".join(places))))
     named = dict.fromkeys(copy for copy, first in pairs if names(copy.places) - names(first.places))
-    return [*firsts.values(), *list(named)[:_MOST_NAMED]]
+    kept = list(named)[:_MOST_NAMED]
+    # The quote should be of the file that was asked about.
+    asked = set(words(question))
+    outdone = {firsts[copy.headings, copy.body] for copy in kept if names(copy.places) & asked}
+    return [*(first for first in firsts.values() if first not in outdone or names(first.places)), *kept]

@@ -62,7 +62,7 @@ def _search(
             candidates.append(path[-1])
             weights[_key(path[-1])] += weight
     if not (candidates := _readable(retriever.narrow(question, _readable(candidates)))):
-        raise UserError(f"the search found no paragraph for {question!r:.80}")
+        return [], ()
     ranks = {_key(paragraph): rank for rank, paragraph in enumerate(ranked, 1)}
     keys = list(map(_key, candidates))
     priors = pair_priors(
@@ -84,7 +84,8 @@ def retrieve(retriever: Retriever, example: Example, hops: int = 2) -> Example:
         hops: The most paragraphs that an answer may need, from 1 to `MAX_HOPS`. Each takes a round of search.
 
     Returns:
-        The example with the candidates for the selector, and with the means to look up more.
+        The example with the candidates for the selector, and with the means to look up more. It has none if
+        nothing matches the question.
     """
     if not 1 <= hops <= MAX_HOPS:
         raise UserError(f"hops must be from 1 to {MAX_HOPS}, got {hops!r:.20}")

@@ -1,23 +1,32 @@
 """Bringing an index up to date with files and folders, reading only those that have changed."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 from amgn.errors import UserError
-from amgn.retrieval.documents.files import Found, describe_left_out, display_name, find_files, is_index
-from amgn.retrieval.documents.formats import CONVERTED, FORMATS, format_of, read_blocks
+from amgn.retrieval.documents.blocks import Block
+from amgn.retrieval.documents.files import (
+    Found,
+    Source,
+    describe_left_out,
+    display_name,
+    find_files,
+    is_index,
+)
+from amgn.retrieval.documents.formats import CONVERTED, FORMATS, STREAMED, format_of, read_blocks
 from amgn.retrieval.documents.limits import Allowance, OverLimitError
-from amgn.retrieval.index import Writer
-from amgn.retrieval.manifest import IndexedFile, Manifest, stamp
+from amgn.retrieval.index import Index, Writer
+from amgn.retrieval.manifest import FORMAT_VERSION, IndexedFile, Manifest, stamp
 from amgn.retrieval.passages import Passage, split_passages
 from amgn.retrieval.titles import file_name, telling_names
 from amgn.utils.checksums import checksum_file
 
 _CHECKED_BYTES = 200_000_000  # Of files with a new date, as after copying, that opening an index reads.
+_SCAN = "a scan, which needs OCR"
 
 Advance = Callable[[int], object]
 
@@ -27,6 +36,7 @@ class Update(NamedTuple):
     read: int  # Counts of files.
     kept: int
     removed: int
+    removed_passages: int  # Of those files, and of texts that had none.
 
 
 def add_passages(
@@ -55,7 +65,7 @@ def _is_same(path: Path, known: IndexedFile) -> bool:
 
 def _still_good(path: Path, places: Sequence[str], known: IndexedFile | None) -> IndexedFile | None:
     """Its entry, if its passages would be the same. One that could not be read is always tried again."""
-    if not known or known.cause or known.places != list(places):
+    if not known or known.cause or known.places != list(places) or known.version != FORMAT_VERSION:
         return None
     now = stamp(path)
     return replace(known, path=str(path), stamp=now) if _is_same(path, known) else None
@@ -70,8 +80,18 @@ def _add_file(
     advance: Advance | None,
 ) -> IndexedFile:
     # Stamped first, so that a change during the reading shows later.
-    file = IndexedFile(str(path), source, stamp(path), _checksum(path), list(places), 0)
-    passages = split_passages(read_blocks(path, allowance), places, file_name(path), allowance)
+    file = IndexedFile(
+        str(path), source, stamp(path), _checksum(path), list(places), 0, version=FORMAT_VERSION
+    )
+
+    def with_text() -> Iterator[Block]:
+        for block in read_blocks(path, allowance):
+            if block.parts:
+                yield block
+            elif block.page:
+                file.scans.append(block.page)
+
+    passages = split_passages(with_text(), places, file_name(path), allowance)
     try:
         return replace(file, passages=add_passages(writer, passages, source, advance))
     except UserError as error:
@@ -79,52 +99,126 @@ def _add_file(
         return replace(file, cause=str(error))
 
 
+def _whole(path: Source) -> Path:
+    return Path(os.path.abspath(path))
+
+
+def _is_gone(path: Source) -> bool:
+    try:
+        os.stat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False
+
+
+def _unnamed(previous: Manifest, paths: Sequence[Path], found: Found) -> Callable[[str], bool]:
+    """A test of whether an earlier run's path is none of this run's business."""
+    named, documents = set(map(_whole, paths)), set(map(_whole, found.documents))
+    real = set(map(os.path.realpath, found.documents))
+    # What was named on its own, such as a hidden file, stays though its folder would leave it out.
+    apart = set(map(_whole, previous.sources)) - named | set(map(_whole, found.unlisted))
+
+    def test(name: str) -> bool:
+        path = _whole(name)
+        if path in documents or os.path.realpath(path) in real:
+            return False
+        around = [path, *path.parents]
+        depth = next((at for at, folder in enumerate(around) if folder in named), None)
+        return depth is None or (not _is_gone(path) and not apart.isdisjoint(around[: depth + 1]))
+
+    return test
+
+
+def _retitled(
+    index: Index, writer: Writer, file: IndexedFile, places: tuple[str, ...], source: int
+) -> IndexedFile:
+    """A file that is not read again, with the names that now tell it from the others."""
+    if all(passage.stands_alone for _, passage in index.in_order(file.source)):
+        return replace(file, places=list(places))
+    passages = (p if p.stands_alone else replace(p, places=places) for _, p in index.in_order(file.source))
+    add_passages(writer, passages, source)
+    return replace(file, places=list(places), source=source)
+
+
 def index_files(
+    index: Index,
     writer: Writer,
     paths: Sequence[Path],
     found: Found,
     previous: Manifest,
     allowance: Allowance,
     advance: Advance | None = None,
+    *,
+    prune: bool = False,
 ) -> Update:
-    """Make an index hold the passages of these documents, and no others. The caller commits.
+    """Bring an index up to date with these documents. The caller commits.
 
     Args:
-        writer: The index's.
+        index: What is committed.
+        writer: Its writer.
         paths: The files and folders that the user named.
         found: The documents among them. One that cannot be read is added to those left out.
         previous: What the index holds now.
         allowance: The limits.
         advance: Is told of each passage that is added.
+        prune: Whether everything else goes. Otherwise only the files go that have left a named folder.
     """
-    known = {os.path.abspath(file.path): file for file in previous.files}
-    places = dict(zip(found.documents, telling_names(found.documents), strict=True))
-    good = {path: _still_good(path, places[path], known.pop(os.path.abspath(path), None)) for path in places}
+    stays = (lambda _: False) if prune else _unnamed(previous, paths, found)
+    others = [file for file in previous.files if stays(file.path)]
+    known = {_whole(file.path): file for file in previous.files}
+    everything = [*found.documents, *(Path(file.path) for file in others)]
+    places = dict(zip(everything, telling_names(everything), strict=True))
+    good = {path: _still_good(path, places[path], known.get(_whole(path))) for path in found.documents}
     kept = list(filter(None, good.values()))
-    writer.keep_only(file.source for file in kept)
-    sources, files = count(max((file.source for file in kept), default=0) + 1), []
+    texts = len(index) - sum(file.passages for file in previous.files)  # Saved from Python, with no file.
+    sources = count(max([index.last_source(), *(file.source for file in previous.files)]) + 1)
+    unchanged = {file.source for file in (*kept, *others)}
+    if prune:
+        writer.keep_only(unchanged)
+    files = []
     try:
         # Most that is too large is refused by this, before anything is read.
-        replace(allowance).take_bytes(sum(stamp(p)[0] for p in places if format_of(p) not in CONVERTED))
-        allowance.take_passages(sum(file.passages for file in kept))
+        replace(allowance).take_bytes(sum(stamp(p)[0] for p in good if format_of(p) not in CONVERTED))
+        allowance.take_passages(texts * (not prune) + sum(file.passages for file in (*kept, *others)))
+        for other in others:
+            own = places[Path(other.path)]
+            files.append(
+                other if other.places == list(own) else _retitled(index, writer, other, own, next(sources))
+            )
         for path, file in good.items():
             files.append(file or _add_file(writer, path, places[path], next(sources), allowance, advance))
             if cause := files[-1].cause:
                 found.leave_out(path, cause)
+            found.left_out |= {f"{display_name(path)}, page {page}": _SCAN for page in files[-1].scans}
     except OverLimitError as error:
         raise UserError(str(error)) from None
-    if not any(file.passages for file in files):
+    outdated = {file.source for file in previous.files} - {file.source for file in files}
+    writer.remove(*outdated)
+    readable = {_whole(file.path) for file in files if not file.cause}
+    removed = [file for file in previous.files if not file.cause and _whole(file.path) not in readable]
+    if paths and not removed and not any(file.passages for file in files[len(others) :]):
         hint = (
             describe_left_out(found.left_out)
             if found.left_out
             else f"in folders, amgn reads {', '.join(FORMATS)}"
         )
         raise UserError(f"the documents hold no text; {hint}")
-    manifest = Manifest(list(map(str, paths)), files, found.left_out)
-    read = sum(not file.cause for file in files) - len(kept)
-    if kept and not read and len(kept) == sum(not file.cause for file in previous.files):
+    earlier = [source for source in previous.sources if not prune and (stays(source) or not _is_gone(source))]
+    named = {_whole(source): source for source in (*earlier, *map(str, paths))}
+    left_out = {
+        name: cause for name, cause in previous.left_out.items() if stays(name.partition(", page ")[0])
+    }
+    manifest = Manifest(list(named.values()), files, left_out | found.left_out)
+    read = sum(not file.cause for file in files[len(others) :]) - len(kept)
+    if not read and not removed and not (prune and texts):
         manifest = replace(manifest, edition=previous.edition)
-    return Update(manifest, read, len(kept), len(known))
+    return Update(
+        manifest,
+        read,
+        len(kept) + len(others),
+        len(removed),
+        sum(f.passages for f in removed) + texts * prune,
+    )
 
 
 def changes(manifest: Manifest) -> dict[str, str]:
@@ -138,6 +232,10 @@ def changes(manifest: Manifest) -> dict[str, str]:
     for file in manifest.files:
         if (path := now.pop(os.path.abspath(file.path), None)) is None:
             found[display_name(Path(file.path))] = "gone"
-        elif stamp(path) != file.stamp and ((room := room - file.stamp[0]) < 0 or not _is_same(path, file)):
-            found[display_name(path)] = "changed"
+        elif file.version != FORMAT_VERSION and format_of(path) not in STREAMED:
+            found[display_name(path)] = "read by an earlier amgn"
+        elif (stamped := stamp(path)) != file.stamp:
+            room -= file.stamp[0]
+            if not (_is_same(path, file) if room >= 0 else stamped[:2] == file.stamp[:2]):
+                found[display_name(path)] = "changed"
     return found | dict.fromkeys(map(display_name, now.values()), "new")

@@ -9,6 +9,8 @@ from typing import Any, Self
 
 from amgn.retrieval.documents.files import display_name
 
+FORMAT_VERSION = 2
+
 
 @dataclass(frozen=True)
 class IndexedFile:
@@ -19,12 +21,14 @@ class IndexedFile:
     places: list[str]  # They are in its titles, and depend on the other files.
     passages: int
     cause: str | None = None  # Why it could not be read.
+    scans: list[int] = field(default_factory=list)  # Its pages that hold only an image.
+    version: int = 1  # The format whose readers made its passages.
 
 
 def stamp(path: Path) -> list[int]:
-    """What changes whenever a file is written."""
+    """Its size and its date, then the time of its last change, which no program can set back."""
     status = path.stat()
-    return [status.st_size, status.st_mtime_ns]
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Manifest:
     files: list[IndexedFile] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
     edition: str = field(default_factory=lambda: uuid.uuid4().hex)  # It is new whenever the passages are.
+    version: int = FORMAT_VERSION  # The format of the terms.
 
     def names(self) -> dict[int, str]:
         return {file.source: display_name(Path(file.path)) for file in self.files}
@@ -47,7 +52,7 @@ class Manifest:
         home = os.path.realpath(folder)
         fields = _with_paths(saved, lambda path: os.path.relpath(os.path.join(home, path)))
         fields["files"] = [IndexedFile(**file) for file in fields["files"]]
-        return cls(**fields)
+        return cls(**{"version": 1, **fields})
 
 
 def _with_paths(fields: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:

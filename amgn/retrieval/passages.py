@@ -92,7 +92,11 @@ def _pieces(block: Block) -> Iterator[tuple[list[str], int | None, bool]]:
 
 
 def _passages(block: Block, places: tuple[str, ...], unheaded: str) -> Iterator[Passage]:
-    record, headings, count = block.record, block.headings or (unheaded,), 0
+    record, headings, count = (
+        block.record,
+        block.headings if block.headings and block.is_titled else (unheaded, *block.headings),
+        0,
+    )
     for parts, line, was_cut in _pieces(block):
         where = _BETWEEN_PARTS.join(parts), None, block.member, line, block.page
         if record:

@@ -1,18 +1,59 @@
 """What text is indexed and searched by. Saved indexes hold these, so a change needs a new format version."""
 
+import re
 import unicodedata
 from collections.abc import Iterator
+from functools import lru_cache
 
+import regex
 from tantivy import Filter, TextAnalyzerBuilder, Tokenizer
 
 from amgn.text.titles import subject
-from amgn.text.words import STOP_WORDS, TERM, fold
+from amgn.text.words import STOP_WORDS, TERM, UNSPACED, fold
 
-# Its stop words are few, since a longer list would lose titles such as "See Yourself".
+# They are few, since a longer list would lose titles such as "See Yourself".
+_STOPPED = (
+    *(
+        "a",
+        "an",
+        "and",
+        "are",
+        "as",
+        "at",
+        "be",
+        "but",
+        "by",
+        "for",
+        "if",
+        "in",
+        "into",
+        "is",
+        "it",
+        "no",
+        "not",
+    ),
+    *(
+        "of",
+        "on",
+        "or",
+        "such",
+        "that",
+        "the",
+        "their",
+        "then",
+        "there",
+        "these",
+        "they",
+        "this",
+        "to",
+        "was",
+    ),
+    *("will", "with"),
+)
 ANALYZER = (
     TextAnalyzerBuilder(Tokenizer.simple())
     .filter(Filter.remove_long(200))
-    .filter(Filter.stopword("english"))
+    .filter(Filter.custom_stopword(list(_STOPPED)))
     .filter(Filter.ascii_fold())
     .filter(Filter.stemmer("english"))
     .build()
@@ -23,17 +64,51 @@ _ASKING = frozenset(
     {"what", "which", "who", "whom", "whose", "where", "when", "how", "why", "both", "also", "from", "s"}
     | {"do", "does", "did", "has", "have", "had", "were"}
 )
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
+_UNSPOKEN = regex.compile(r"[\p{M}\p{Cf}--\u200b]", regex.VERSION1)  # Accents, vowel signs and soft hyphens.
+_UNSPACED_RUN = regex.compile(rf"[{UNSPACED}]+")
+# The analyzer's stop words and the words of asking, as they are spelt when they are names: IT, WHO, Will.
+_NAMES = {
+    spelling for word in (*_ASKING, *_STOPPED) if len(word) > 1 for spelling in (word.upper(), word.title())
+}
+_NAMES -= {"The", "In", "It", "This", "An", "As", "At", "On", "Of", "And", "What", "Which"}
+_CAPITALISED = re.compile(r"[A-Z][A-Za-z]{1,4}\b")
+_SENTENCE_START = re.compile(r"(?:^|[.?!]\s)\W*[A-Z][a-z]+")
+
+
+def _pairs(run: regex.Match[str]) -> str:
+    """Nothing marks where its words end, so it is searched by each two characters."""
+    return f" {' '.join(run[0][at : at + 2] for at in range(max(len(run[0]) - 1, 1)))} "
+
+
+@lru_cache(maxsize=10_000)
+def _plain(characters: str) -> str:
+    bare = _UNSPOKEN.sub("", unicodedata.normalize("NFKD", fold(unicodedata.normalize("NFKD", characters))))
+    return _UNSPACED_RUN.sub(_pairs, unicodedata.normalize("NFC", bare))
 
 
 def searchable(text: str) -> str:
-    """The text as the analyzer must be given it."""
-    return unicodedata.normalize("NFC", fold(text))
+    """The text as the analyzer must be given it: in one case, and without marks."""
+    return (text if text.isascii() else _NOT_ASCII.sub(lambda run: _plain(run[0]), text)).lower()
 
 
 def terms(text: str) -> list[str]:
     """The stems of its words, each once, without those that only make it a question."""
     words = (word for word in TERM.findall(searchable(text)) if word not in _ASKING)
     return list(dict.fromkeys(ANALYZER.analyze(" ".join(words))))
+
+
+def small_names(text: str) -> set[str]:
+    """The words that `terms` drops, where the text spells them as names."""
+    return _NAMES.intersection(_CAPITALISED.findall(text))
+
+
+def asked_small_names(question: str, *, any_case: bool) -> list[str]:
+    """Those that a question asks about. A capital tells only within a sentence, and among lower case."""
+    if any_case:
+        return sorted(small_names(f"{question.upper()} {question.title()}"))
+    tells = any(word.islower() for word in question.split())
+    return sorted(small_names(_SENTENCE_START.sub("", question))) if tells else []
 
 
 def names(title: str) -> set[str]:

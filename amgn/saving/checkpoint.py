@@ -3,7 +3,8 @@
 config.json                  format version, `ModelConfig` and the graph's schema; written last, so it
                              marks a whole model
 model.safetensors            "selector.*", "reader.*" and any "judge.*"
-selector/, reader/, judge/   each encoder's Hugging Face configuration and tokenizer
+selector/, reader/, judge/   each encoder's Hugging Face configuration and tokenizer. Beneath adapters,
+                             the tokenizer may be left to the encoder's revision on the hub
 
 A safetensors file's metadata has its own checksum, and a model's also has those of its tokenizers.
 """
@@ -17,9 +18,9 @@ from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
-from amgn.config import describe
+from amgn.config import EncoderConfig, describe
 from amgn.errors import UserError
 from amgn.graph.schema import Schema
 from amgn.nn.lora import saved_state
@@ -41,6 +42,18 @@ _SCHEMA = "schema"
 
 def _tokenizers(config: ModelConfig) -> list[str]:
     return [f"{part}/tokenizer.json" for part in config.encoders]
+
+
+def _borrows(folder: Path, config: EncoderConfig) -> bool:
+    """Whether a part leaves its tokenizer on the hub, with the frozen weights of the same commit."""
+    return bool(config.revision and config.adapter_rank) and not any(folder.glob("tokenizer*"))
+
+
+def load_tokenizer(folder: Path, config: EncoderConfig) -> PreTrainedTokenizerFast:
+    """The tokenizer of the part whose files are in `folder`."""
+    if _borrows(folder, config):
+        return pretrained.load_tokenizer(config.encoder, config.revision)
+    return pretrained.load_tokenizer(folder)
 
 
 def _checksum(names: Iterable[str], get: Callable[[str], Tensor], metadata: Mapping[str, str]) -> str:
@@ -97,11 +110,15 @@ def save_config(folder: Path, config: ModelConfig) -> None:
 def load_config(folder: Path) -> ModelConfig:
     """A model's settings, once all its parts are known to be there and whole."""
     config = _load_settings(folder)
-    if absent := [name for name in model_files(config.encoders) if not (folder / name).is_file()]:
+    borrowed = tuple(
+        f"{part}/tokenizer" for part, own in config.encoders.items() if _borrows(folder / part, own)
+    )
+    wanted = [name for name in model_files(config.encoders) if not name.startswith(borrowed)]
+    if absent := [name for name in wanted if not (folder / name).is_file()]:
         raise UserError(f"the model {folder} lacks {', '.join(absent)}")
     stated = verify_tensors(folder / WEIGHTS)
     for name in _tokenizers(config):
-        if name in stated and stated[name] != checksum_file(folder / name):
+        if name in stated and name in wanted and stated[name] != checksum_file(folder / name):
             raise UserError(f"{folder / name} is damaged, or is not the one that the model was trained with")
     return config
 

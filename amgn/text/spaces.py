@@ -13,3 +13,8 @@ def plain_spaces(text: str) -> str:
 
 def is_blank(text: str) -> bool:
     return _VISIBLE.search(text) is None
+
+
+def squeezed(text: str) -> str:
+    """In lower case, and without white space."""
+    return "".join(text.lower().split())

@@ -17,8 +17,8 @@ STOP_WORDS: set[str] = run_path(str(distribution("spacy").locate_file("spacy/lan
 ]
 # What names, titles and lexical features are compared by. Saved models have learnt on exactly these.
 TERM = re.compile(r"\w+")
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_LETTERS = rf"[[\w\xad]--[{_UNSPACED}]]++"
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_LETTERS = rf"[[\w\xad]--[{UNSPACED}]]++"
 # A word as a reader sees it. "3.5", "5:30" and "O'Brien" are one word each, and "Rome's" and
 # "Rome-based" two. In a script that has no spaces, any character may end a word.
 WORD = regex.compile(

@@ -35,6 +35,7 @@ _TOKENIZER_FILES = [
     *(_CONFIG, _TOKENIZER_CONFIG, "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.txt", "vocab.json", "merges.txt", "*.model"),
 ]
+_VOCABULARIES = (["tokenizer.json"], ["vocab.txt"], ["vocab.json", "merges.txt"])
 
 # Families that read text and have a head for it. MRA and YOSO fetch kernels from the hub as they are built.
 FAMILIES = {
@@ -63,13 +64,33 @@ def loading(name: str | Path) -> Iterator[None]:
         raise UserError(f"cannot load the encoder {name}: {cause}") from error
 
 
-def _folder(name: str | Path, files: list[str]) -> Path:
+def _is_on_hub(name: str | Path) -> bool:
+    return isinstance(name, str) and not Path(name).is_dir() and not name.startswith(("/", ".", "~"))
+
+
+def _folder(name: str | Path, files: list[str], revision: str | None) -> Path:
     """The folder `name`, or else the one that holds these files of the hub's model of that name."""
-    if Path(name).is_dir():
-        return Path(name)
-    if isinstance(name, Path) or name.startswith(("/", ".", "~")):
+    if _is_on_hub(name):
+        return Path(huggingface_hub.snapshot_download(str(name), revision=revision, allow_patterns=files))
+    if not Path(name).is_dir():
         raise UserError("there is no such folder")
-    return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+    return Path(name)
+
+
+def _cached(name: str | Path, revision: str | None, *files: str) -> Path | None:
+    """The folder of a hub's model in the cache, if it has any of these files."""
+    found = (
+        huggingface_hub.try_to_load_from_cache(str(name), f, revision=revision)
+        for f in files
+        if _is_on_hub(name)
+    )
+    return next((Path(path).parent for path in found if isinstance(path, str)), None)
+
+
+def newest_revision(name: str) -> str | None:
+    """The commit that the hub gives for this name, or that the cache has. None for a folder."""
+    with loading(name):
+        return _folder(name, [_CONFIG], None).name if _is_on_hub(name) else None
 
 
 def _check_settings(settings: dict[str, Any], file: str) -> None:
@@ -103,16 +124,23 @@ def _checked_config(folder: Path) -> PreTrainedConfig:
     return AutoConfig.from_pretrained(folder.resolve(), trust_remote_code=False, return_dict=True)
 
 
-def load_config(name: str | Path) -> PreTrainedConfig:
+def load_config(name: str | Path, revision: str | None = None) -> PreTrainedConfig:
     """The architecture of the model in a folder, or of that name on the hub. No weights are fetched."""
     with loading(name):
-        return _checked_config(_folder(name, [_CONFIG]))
+        return _checked_config(_folder(name, [_CONFIG], revision))
 
 
-def load_tokenizer(name: str | Path) -> PreTrainedTokenizerFast:
+def _tokenizer_folder(name: str | Path, revision: str | None) -> Path:
+    """A commit never changes, so a whole tokenizer in the cache needs no network."""
+    folder = _cached(name, revision, _TOKENIZER_CONFIG) if revision else None
+    whole = (all((folder / file).exists() for file in (_CONFIG, *files)) for files in _VOCABULARIES if folder)
+    return folder if folder and any(whole) else _folder(name, _TOKENIZER_FILES, revision)
+
+
+def load_tokenizer(name: str | Path, revision: str | None = None) -> PreTrainedTokenizerFast:
     """Its tokenizer, which must have a vocabulary that fits the architecture."""
     with loading(name):
-        folder = _folder(name, _TOKENIZER_FILES)
+        folder = _tokenizer_folder(name, revision)
         config = _checked_config(folder)
         if (folder / _TOKENIZER_CONFIG).exists():
             _check_settings(load_object(folder / _TOKENIZER_CONFIG, 50_000_000), _TOKENIZER_CONFIG)
@@ -155,24 +183,26 @@ def check_size(auto_class: Any, architecture: PreTrainedConfig) -> None:
         auto_class.from_config(copy.deepcopy(architecture), trust_remote_code=False)
 
 
-def fetch_weights(name: str) -> None:
-    """Download the weights of `name` unless they are here, so that it will load without a network."""
+def fetch(name: str, revision: str | None) -> None:
+    """Download the weights and tokenizer of `name` unless they are here, so that it loads with no network."""
     with loading(name):
-        _weights_folder(name, newest=False)
+        _weights_folder(name, revision, newest=False)
+        if revision:
+            _tokenizer_folder(name, revision)
 
 
-def _weights_folder(name: str, newest: bool) -> Path:
-    if not Path(name).is_dir() and not name.startswith(("/", ".", "~")):
-        cached = (huggingface_hub.try_to_load_from_cache(name, file) for file in (_WEIGHTS, _INDEX))
-        folders = [Path(path).parent for path in cached if isinstance(path, str)]
-        if folders and not newest and all(path.exists() for path in _weight_files(folders[0])):
-            return folders[0]
-        if not folders:
-            print(f"fetching {printable(name)} from the Hugging Face hub", file=sys.stderr)
-            files = huggingface_hub.snapshot_download(name, allow_patterns=_WEIGHT_FILES, dry_run=True)
-            if sum(file.file_size or 0 for file in files) > 4 * MAX_PARAMETERS:
-                raise UserError(f"its weights are over the limit of {4 * MAX_PARAMETERS:,} bytes")
-    return _folder(name, _WEIGHT_FILES)
+def _weights_folder(name: str, revision: str | None, newest: bool) -> Path:
+    folder = _cached(name, revision, _WEIGHTS, _INDEX)
+    if folder and (revision or not newest) and all(path.exists() for path in _weight_files(folder)):
+        return folder
+    if _is_on_hub(name) and not folder:
+        print(f"fetching {printable(name)} from the Hugging Face hub", file=sys.stderr)
+        files = huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=_WEIGHT_FILES, dry_run=True
+        )
+        if sum(file.file_size or 0 for file in files) > 4 * MAX_PARAMETERS:
+            raise UserError(f"its weights are over the limit of {4 * MAX_PARAMETERS:,} bytes")
+    return _folder(name, _WEIGHT_FILES, revision)
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -182,17 +212,24 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def load_model(
-    auto_class: Any, name: str, architecture: PreTrainedConfig, *, new_head: bool, newest: bool
+    auto_class: Any,
+    name: str,
+    architecture: PreTrainedConfig,
+    *,
+    new_head: bool,
+    newest: bool,
+    revision: str | None = None,
 ) -> PreTrainedModel:
     """A float32 model with the weights of `name`, which must be in safetensors.
 
     Args:
         new_head: Whether the layers above the encoder may be missing, or of another shape.
         newest: Whether to ask the hub for its newest weights when some are in the cache.
+        revision: The hub's commit, in place of either.
     """
     with loading(name):
         check_size(auto_class, architecture)
-        folder = _weights_folder(name, newest)
+        folder = _weights_folder(name, revision, newest)
         for path in _weight_files(folder):
             if path.suffix != ".safetensors" or not path.is_file():
                 raise UserError(

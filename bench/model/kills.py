@@ -1,7 +1,7 @@
 """Killing `amgn index` while it replaces one index with another."""
 
 import json
-import shutil
+import random
 import subprocess
 import sys
 import time
@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 from amgn.commands.index import index_documents
-from amgn.retrieval import Collection
+from amgn.retrieval import Collection, segments
 
 _BEYOND = 1.25  # Runs vary in length, and the kills must reach past the commit.
 
@@ -35,34 +35,35 @@ def _run(documents: Path, out: Path, seconds: float | None) -> float:
 
 
 def outcomes(folder: Path, passages: int, kills: int) -> Counter[str]:
-    """What is there after kills that are spread evenly over a run: the "previous" index or the "new" one.
+    """What is there after each of a run of kills: the "previous" index or the "new" one.
 
-    It raises if anything else is, or if the next run does not finish the new index.
+    The documents change before each, and no run is left to finish in between. It raises if anything else is
+    there, or if a last run does not finish the index and leave it clean.
     """
-    documents, previous, out = folder / "documents", folder / "previous", folder / "index"
+    documents, out = folder / "documents", folder / "index"
     documents.mkdir()
     kept = _write(documents / "kept.jsonl", "kept", 10)
-    states = {"previous": kept | _write(documents / "changed.jsonl", "old", passages)}
-    index_documents([documents], previous)
-    states["new"] = kept | _write(documents / "changed.jsonl", "fresh", passages)
-
-    def state() -> str:
-        warned: list[str] = []
-        collection = Collection.open(out, warned.append)
-        texts = {passage.text for passage in collection}
-        (name,) = (
-            name for name, wanted in states.items() if texts == wanted and len(collection) == len(wanted)
-        )
-        assert bool(warned) == (name == "previous") and collection.search("pump 7", 1)[0].title.endswith(
-            " 7."
-        )
-        return name
-
-    seconds, found = _run(documents, Path(shutil.copytree(previous, out)), None), Counter[str]()
-    for kill in range(kills):
-        shutil.rmtree(out)
-        _run(documents, Path(shutil.copytree(previous, out)), _BEYOND * seconds * kill / kills)
-        found[state()] += 1
+    for number in range(6):  # With so many segments, commits start merges.
+        kept |= _write(documents / f"kept{number}.jsonl", f"kept{number}", 10)
         index_documents([documents], out)
-        assert state() == "new"
+
+    def held() -> set[str]:
+        collection = Collection.open(out, lambda _: None)
+        texts = {passage.text for passage in collection}
+        assert len(texts) == len(collection) and collection.search("pump 7", 1)[0].title.endswith(" 7.")
+        return texts
+
+    _write(documents / "changed.jsonl", "first", passages)
+    _run(documents, out, None)
+    states = {"previous": kept | _write(documents / "changed.jsonl", "second", passages)}
+    seconds, found, moments = _run(documents, out, None), Counter[str](), list(range(kills))
+    random.Random(0).shuffle(moments)
+    for kill in moments:
+        states["new"] = kept | _write(documents / "changed.jsonl", f"fresh{kill}", passages)
+        _run(documents, out, _BEYOND * seconds * kill / kills)
+        (name,) = (name for name, wanted in states.items() if held() == wanted)
+        found[name] += 1
+        states["previous"] = states[name]
+    index_documents([documents], out)
+    assert held() == states["new"] and not segments.with_removed_text(out)
     return found

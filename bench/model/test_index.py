@@ -86,5 +86,5 @@ def test_other_layouts(results: Results, records: list[corpora.Record], tmp_path
 
 
 def test_kills(results: Results, rehearse: bool, tmp_path: Path) -> None:
-    found = kills.outcomes(tmp_path, passages=1_000, kills=2 if rehearse else 40)
+    found = kills.outcomes(tmp_path, passages=1_000, kills=2 if rehearse else 100)
     results.add("kills", kills=found.total(), previous_index=found["previous"], new_index=found["new"])

@@ -93,9 +93,9 @@ def test_prediction(benchmark: Any, results: Results, rehearse: bool, request: p
     from amgn.data.records import parse_unlabelled
     from amgn.features.featurize import Featurizer
     from amgn.features.tokens import PairEncoder
-    from amgn.nn.encoder import load_tokenizer
     from amgn.nn.scratch import scratch_tokenizer
     from amgn.pipeline import Pipeline
+    from amgn.saving.checkpoint import load_tokenizer
     from amgn.saving.locate import locate
     from amgn.selectors.single import SingleSelector
 
@@ -103,7 +103,7 @@ def test_prediction(benchmark: Any, results: Results, rehearse: bool, request: p
     examples = list(read(data, parse_unlabelled, limit=8))
     if folder := request.config.getoption("model"):
         name, pipeline = "trained", Pipeline.from_pretrained(folder, DEVICE)
-        tokenizer = load_tokenizer(locate(folder) / "reader").backend_tokenizer
+        tokenizer = load_tokenizer(locate(folder) / "reader", pipeline.config.reader).backend_tokenizer
     else:
         name = _recipe_name(rehearse)
         recipe = load_recipe(name, ["graph.mentions=rules"])

@@ -74,8 +74,8 @@ def test_against_onnx_runtime(
     from amgn.data.files import read
     from amgn.data.records import parse_unlabelled
     from amgn.features.tokens import PairEncoder
-    from amgn.nn.encoder import load_tokenizer
     from amgn.pipeline import Pipeline
+    from amgn.saving.checkpoint import load_tokenizer
     from amgn.saving.locate import locate
     from amgn.utils.memory import keep_freed_memory
 
@@ -83,7 +83,7 @@ def test_against_onnx_runtime(
     examples, folder = list(read(data, parse_unlabelled))[-_QUESTIONS:], locate("@fast")
     pipeline = Pipeline.from_pretrained(folder)
     selector, reader = pipeline.config.selector, pipeline.config.reader
-    encode = PairEncoder(load_tokenizer(folder / "reader").backend_tokenizer, reader.max_length)
+    encode = PairEncoder(load_tokenizer(folder / "reader", reader).backend_tokenizer, reader.max_length)
     texts = {
         selector.encoder: [
             t.ids for e in examples for t in pipeline.encode_pair.each(e.question, e.paragraphs)

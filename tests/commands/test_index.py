@@ -66,7 +66,7 @@ def test_a_stopped_run_resumes_only_over_the_same_passages(amgn_command, model, 
 
     monkeypatch.setattr(predict, "write_text", full)
     assert not resumes() and resumes()
-    amgn_command("index", samples.NOTES, "--out", index)
+    amgn_command("index", samples.NOTES, "--out", index, "--prune")
     assert not resumes()
 
 

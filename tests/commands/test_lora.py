@@ -1,5 +1,6 @@
 import shutil
 
+import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -71,3 +72,32 @@ def test_adapters_refuse_other_weights_beneath_them(adapted, tmp_path):
     config.write_text(config.read_text().replace(str(model.parent), str(tmp_path)))
     with pytest.raises(UserError, match="not those that the adapters were trained on"):
         Pipeline.from_pretrained(tmp_path / "model")
+
+
+def test_a_model_keeps_the_revision_that_it_was_trained_on_when_the_hub_moves_on(
+    train, tmp_path, monkeypatch
+):
+    first, second = (tmp_path / "hub" / (digit * 40) for digit in "12")
+    newest = [first]
+    for folder in (first, second):
+        samples.save_encoder(folder)
+    save_file(
+        {k: v + 1 for k, v in load_file(first / "model.safetensors").items()}, second / "model.safetensors"
+    )
+
+    def download(name, revision, allow_patterns, dry_run=False):
+        return [] if dry_run else str(tmp_path / "hub" / revision if revision else newest[0])
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    settings = "reader.encoder=owner/encoder", "reader.adapter_rank=2", "reader_training.max_steps=1"
+    command = "--out", tmp_path / "model", *(part for setting in settings for part in ("--set", setting))
+    train(*command)
+    newest[0] = second
+    assert Pipeline.from_pretrained(tmp_path / "model").config.reader.revision == first.name
+    assert "already finished" in train(*command).stderr
+    config = tmp_path / "model/config.json"
+    config.write_text(config.read_text().replace(f'"{first.name}"', "null"))
+    with pytest.raises(UserError, match="not those that the adapters were trained on"):
+        Pipeline.from_pretrained(tmp_path / "model")
+    newest[0] = first
+    Pipeline.from_pretrained(tmp_path / "model")

@@ -10,6 +10,8 @@ import torch
 from amgn import Pipeline
 from amgn.config import Calibration
 from amgn.data.example import Labels
+from amgn.data.files import read
+from amgn.data.records import parse_labelled
 from amgn.data.selection import Selection
 from amgn.errors import UserError
 from amgn.features.features import NO_ANSWER
@@ -82,6 +84,26 @@ def test_ask_says_not_found_in_the_terminal_in_json_and_on_the_page(amgn_command
         [],
         [],
     )
+    closest, forced = said["closest"], json.loads(amgn_command(*asked, "--json", "--no-abstain").stdout)
+    assert forced["found"] and forced["closest"] is None and closest["confidence"] < forced["confidence"]
+    assert all(closest[key] == forced[key] for key in ("answer", "source", "evidence"))
+    for shown in (text, page):
+        assert (
+            "Closest answer" in shown
+            and closest["answer"] in shown
+            and closest["evidence"][0]["text"] in shown
+        )
+
+
+def test_a_question_that_matches_no_passage_is_told_so(amgn_command, folder, tmp_path):
+    (tmp_path / "a.txt").write_text("\n\n".join(f"Hall {n}." for n in range(60)))
+    asked = "ask", "Zebras?", tmp_path / "a.txt", "--model", folder / "model"
+    assert "no passage has any word" in amgn_command(*asked, "--html", tmp_path / "a.html").stdout
+    assert "No passage has any word" in (tmp_path / "a.html").read_text()
+    both = Pipeline.from_pretrained(folder / "model").ask_batch(
+        ["Zebras?", "Hall 7?"], tmp_path / "a.txt", abstain=False
+    )
+    assert [(p.found, p.closest) for p in both] == [(False, None), (True, None)]
 
 
 def test_python_gets_found_and_a_calibrated_confidence(folder):
@@ -113,7 +135,7 @@ def test_a_second_reading_keeps_what_was_cited_and_its_likeliest_pair(folder, re
     assert [selection.around(cited).paragraphs for cited in ([0], [2], [1, 2])] == [[1, 0], [0, 2], [1, 2]]
 
 
-def test_predict_abstains_only_on_data_that_has_unanswerable_questions(amgn_command, folder, tmp_path):
+def test_predict_abstains_by_the_layout_and_never_by_the_labels(amgn_command, folder, tmp_path):
     def answers(rows, *options):
         (tmp_path / "in.json").write_text(json.dumps(rows))
         amgn_command(
@@ -124,9 +146,19 @@ def test_predict_abstains_only_on_data_that_has_unanswerable_questions(amgn_comm
     rows = json.loads((folder / "squad2.json").read_text())
     assert answers(rows) == json.loads((folder / "model/dev_predictions.json").read_text())
     assert list(answers(rows).values())[1::2] == [""] * 3
-    mayor = rows[1] | {"answers": ["Ulm"]}
-    assert answers([mayor, rows[3]], "--limit", 1) == {"0": ""}  # The file decides, and not the limit.
-    assert answers([mayor])["0"] != ""
+    assert (
+        answers([row | {"answers": None} for row in rows])
+        == answers([row | {"answers": ["Ulm"]} for row in rows])
+        == answers(rows)
+    )
+    assert all(answers(rows, "--no-abstain").values())
+    titled = [
+        {
+            "question": rows[1]["question"],
+            "context": [["Towns", rows[1]["context"].replace(". ", ".|").split("|")]],
+        }
+    ]
+    assert answers(titled)["answer"]["0"] and not answers(titled, "--abstain")["answer"]["0"]
 
 
 def test_the_quality_report_asks_over_each_article(folder, capsys):
@@ -176,6 +208,14 @@ def test_what_stands_in_for_the_gold_paragraphs_cannot_answer():
     assert without_gold(example, [gold]) in [[index] for index in example.distractors()]
     leaky = [replace(p, sentences=(*p.sentences, example.labels.answer)) for p in example.paragraphs]
     assert without_gold(replace(example, paragraphs=tuple(leaky)), [gold, other]) == [gold, other]
+
+
+def test_the_target_is_the_span_at_answer_start():
+    (example,) = read(samples.INPUTS / "records/two-dates.json", parse_labelled)
+    features = Featurizer(samples.tokenizer().backend_tokenizer, 256, load_recipe("tiny").graph)(example, [0])
+    text = example.paragraphs[0].layout()[0]
+    assert text[features.char_start[features.answer[1]] :].strip() == "1850 too."
+    assert likeliest_fact(example.question, example.labels, example.paragraphs[0]) == (("Harlow Manor", 1),)
 
 
 def test_the_likeliest_fact_has_the_answer_and_most_of_the_question():

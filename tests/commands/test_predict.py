@@ -307,3 +307,14 @@ def test_the_quality_report_agrees_with_evaluate(predict, amgn_command, model, t
     assert gap == pytest.approx(scores[1] - scores[0], abs=0.06) and low < gap < high < 0
     quality.main([samples.TRAIN, str(model), "--pooled"])
     assert "among the candidates 100.0" in capsys.readouterr().out
+
+
+def test_a_record_with_no_paragraph_is_counted_and_the_others_are_answered(amgn_command, model, tmp_path):
+    source, out = samples.INPUTS / "records/empty-context.json", tmp_path / "out.json"
+    said = amgn_command("predict", source, "--out", out, "--model", model).stderr
+    found = json.loads(out.read_text())
+    assert "1 questions had no paragraph to read, such as 'b'" in said
+    assert (
+        found["answer"]["a"] == found["answer"]["c"] != found["answer"]["b"] == "" and found["sp"]["b"] == []
+    )
+    amgn_command("evaluate", out, source)

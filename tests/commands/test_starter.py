@@ -6,6 +6,7 @@ import subprocess
 import tarfile
 import warnings
 
+import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -38,7 +39,7 @@ def _encoders():
 
 
 def test_they_are_small_and_share_a_selector_and_a_judge():
-    assert sum(path.stat().st_size for model in PACKAGED.values() for path in model.rglob("*.*")) <= 50e6
+    assert sum(path.stat().st_size for model in PACKAGED.values() for path in model.rglob("*.*")) <= 38e6
     shared = (
         {k: v for k, v in load_file(model / checkpoint.WEIGHTS).items() if not k.startswith("reader.")}
         for model in PACKAGED.values()
@@ -51,9 +52,13 @@ def test_each_is_what_its_recipe_describes_and_is_calibrated(name, recipe):
     saved = checkpoint.load_config(locate(name)).model_dump()
     assert all(saved["reader"]["calibration"].values())
     saved["reader"]["calibration"] = Calibration().model_dump()
-    assert saved == load_recipe(recipe).model_dump(include=set(ModelConfig.model_fields))
+    pinned = load_recipe(
+        recipe, {f"{part}.revision": saved[part]["revision"] for part in ("reader", "judge")}
+    )
+    assert all(part.revision for part in pinned.encoders.values())
+    assert saved == pinned.model_dump(include=set(ModelConfig.model_fields))
     going_on = load_recipe(None, init=name).model_dump(exclude={"init", "selector_from"})
-    assert going_on == load_recipe(recipe).model_dump(exclude={"init", "selector_from"})
+    assert going_on == pinned.model_dump(exclude={"init", "selector_from"})
 
 
 def test_the_default_is_the_starter_and_another_name_is_refused():
@@ -71,10 +76,13 @@ def test_it_is_the_default_and_answers_the_readmes_question(amgn_command, starte
     found = json.loads(amgn_command("ask", question, samples.NOTES, "--json").stdout)
     assert found["answer"] == "Le Havre" and found["confidence"] > 0.5
     assert [evidence["title"] for evidence in found["evidence"]] == ["Paris (cities)", "Seine (Rivers)"]
-    # The selector is sure of another pair here, and the third paragraph has the answer.
-    asked = Collection.read(samples.NOTES).example("Where does the Vltava end?")
-    (prediction,) = starter.predict([asked], abstain=False)
-    assert prediction.answer == "Mělník" and "Vltava (Rivers)" in {e.title for e in prediction.evidence}
+
+
+def test_the_vltava_ends_at_melnik_at_least_as_the_closest_answer(amgn_command, starter):
+    """The selector is sure of another pair here, and the third paragraph has the answer."""
+    found = json.loads(amgn_command("ask", "Where does the Vltava end?", samples.NOTES, "--json").stdout)
+    best = found if found["found"] else found["closest"]
+    assert best["answer"] == "Mělník" and "Vltava (Rivers)" in {e["title"] for e in best["evidence"]}
 
 
 @pytest.mark.usefixtures("_encoders")
@@ -118,11 +126,50 @@ def starter(_encoders):
         ("mixed_folder", "How long is the pump warranty?", "five years"),
     ],
 )
-def test_it_answers_from_documents_that_are_easy_to_misread(real_data, starter, paths, question, answer):
+def test_it_answers_from_documents_that_are_easy_to_misread(starter, paths, question, answer):
     with warnings.catch_warnings(record=True, action="always") as warned:
-        prediction = starter.ask(question, [real_data / "faults/documents" / path for path in paths.split()])
+        prediction = starter.ask(question, [samples.INPUTS / "documents" / path for path in paths.split()])
     assert prediction.answer == answer
     assert any("b.rst" in str(warning.message) for warning in warned) == (paths == "mixed_folder")
+
+
+@pytest.mark.parametrize(
+    ("path", "question", "answer"),
+    [
+        ("tables/closures.md", "When is Miners Day?", "July 17"),
+        ("tables/ports.md", "Who owns search?", "Bruno"),
+        ("tables/pay.md", "What is a senior designer paid?", "$110k"),
+        ("tables/pool.md", "What is the default for max_workers?", "100"),
+        ("tables/two_row_header.csv", "What is the price of the Pump?", "40"),
+        ("converted/merged.docx", "Who is the manager of the York branch?", "Ida Brandt"),
+        ("converted/merged2.docx", "What is the weekend price of the Kayak?", "25 euros"),
+        ("converted/strike.docx", "What is the entry fee for the regatta?", "55 euros"),
+        ("converted/del.md", "What is the entry fee for the regatta?", "55 euros"),
+        ("converted/hyph.pdf", "Within how many days is a new hull delivered?", "10-14 days"),
+        ("converted/sup.pdf", "How many cycles is the Kestrel valve rated for?", "10^6"),
+        ("converted/table_long.pdf", "What is the price of Part39?", "139"),
+        ("documents/pumps.md", "Which pump was launched after the Falcon?", "Heron"),
+        ("documents/nested_headings.md", "How long is the Heron warranty?", "two years"),
+        ("documents/chunks.md", "What is the chunk size?", "64 MB"),
+    ],
+)
+def test_it_tells_a_cell_an_item_or_a_section_from_its_neighbours(starter, path, question, answer):
+    assert starter.ask(question, samples.INPUTS / path).answer == answer
+
+
+def test_they_load_the_revisions_that_they_name_with_no_network(starter, monkeypatch):
+    asked, cached = [], huggingface_hub.try_to_load_from_cache
+
+    def note(name, file, revision):
+        asked.append((name, revision))
+        return cached(name, file, revision=revision)
+
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", note)
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda *_, **__: pytest.fail("it asked the hub")
+    )
+    pipeline = Pipeline.from_pretrained()
+    assert set(asked) == {(part.encoder, part.revision) for part in pipeline.config.encoders.values()}
 
 
 def test_one_paragraph_is_cited_where_one_suffices(starter):
@@ -131,13 +178,13 @@ def test_one_paragraph_is_cited_where_one_suffices(starter):
 
 
 @pytest.mark.parametrize("name", PACKAGED)
-def test_each_says_yes_no_or_not_found_and_cites_only_what_decides(real_data, starter, name):
+def test_each_says_yes_no_or_not_found_and_cites_only_what_decides(starter, name):
     pipeline = starter if name == "@starter" else Pipeline.from_pretrained(name)
     expected = {
         "Does holiday roll over from year to year?": ("yes", ["Holiday rolls over from year to year."]),
         "How many spaces does the bicycle shed have?": ("", []),
     }
-    said = pipeline.ask_batch(expected, real_data / "faults/documents/yes_no.md")
+    said = pipeline.ask_batch(expected, samples.INPUTS / "documents/yes_no.md")
     assert [(p.answer, [e.text for e in p.evidence]) for p in said] == list(expected.values())
     assert [p.found for p in said] == [True, False]
 
@@ -156,7 +203,7 @@ def test_it_answers_from_a_second_hop_that_shares_no_word_with_the_question(star
 
 
 @pytest.mark.parametrize("name", ["long_answers", "answer_past_window", "many_sentences", "upper_case"])
-def test_its_answers_are_whole_and_cited(real_data, starter, name):
-    examples = list(read(real_data / f"faults/questions/{name}.json", parse_labelled))
+def test_its_answers_are_whole_and_cited(starter, name):
+    examples = list(read(samples.INPUTS / f"questions/{name}.json", parse_labelled))
     found = [(p.answer, set(p.supporting_facts)) for p in starter.predict(examples)]
     assert found == [(example.labels.answer, set(example.labels.facts)) for example in examples]

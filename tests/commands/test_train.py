@@ -420,3 +420,15 @@ def test_a_scaled_batch_has_a_rate_to_match_and_a_run_keeps_the_scale_that_it_be
     assert curve(tmp_path, "reader", "learning_rate")[1] == pytest.approx(2 * 2e-3)
     reader = Pipeline.from_pretrained(tmp_path).reader
     assert not any(isinstance(module, torch.nn.LSTM) for module in reader.modules())
+
+
+def test_a_run_deletes_only_its_own_files(train, tmp_path):
+    stop_at_step_7(train, tmp_path, "reader", "--dev", samples.DEV)
+    names = ("notes.txt", "reader/step-best.safetensors", "mine/model.safetensors", ".draft.partial")
+    mine = {tmp_path / "checkpoints" / name: b"mine" for name in names}
+    for path, content in mine.items():
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content)
+    for _ in range(2):
+        train("--out", tmp_path, "--dev", samples.DEV)
+        assert contents(tmp_path / "checkpoints") == mine

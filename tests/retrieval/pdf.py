@@ -2,7 +2,7 @@
 
 
 def pdf(*pages):
-    """Each page is a list of (font size, line of text)."""
+    """Each page is a list of (font size, line of text), or else its content stream."""
     kids = " ".join(f"{4 + 2 * n} 0 R" for n in range(len(pages)))
     objects = [
         "<</Type/Catalog/Pages 2 0 R>>",
@@ -11,9 +11,10 @@ def pdf(*pages):
     ]
     for page in pages:
         lines = (
-            f"BT /F {size} Tf 50 {700 - 40 * n} Td ({text}) Tj ET" for n, (size, text) in enumerate(page)
+            f"BT /F {size} Tf 50 {700 - 40 * n} Td ({text}) Tj ET"
+            for n, (size, text) in enumerate(page if isinstance(page, list) else [])
         )
-        stream = "\n".join(lines)
+        stream = page if isinstance(page, str) else "\n".join(lines)
         objects.append(
             f"<</Type/Page/Parent 2 0 R/Resources<</Font<</F 3 0 R>>>>/Contents {len(objects) + 2} 0 R>>"
         )

@@ -6,6 +6,7 @@ import pytest
 
 from amgn import Collection
 from amgn.errors import UserError
+from tests.samples import INPUTS
 
 
 def titles(source, question):
@@ -17,6 +18,7 @@ def test_folders_give_their_documents_once_and_name_the_rest(folder):
     page = '<meta name="generator" content="amgn"><p>An earlier answer'
     root = folder({name: f"In {name}." for name in names} | {"bad.txt": b"\0\1\2", "why.html": page})
     (root / "sub/loop").symlink_to(root)
+    (root / "open.md").symlink_to(root / ".secret.md")
     os.mkfifo(root / "pipe.txt")
     with pytest.warns(UserWarning) as warned:
         collection = Collection.read([root, root / "b.MD"])
@@ -24,7 +26,8 @@ def test_folders_give_their_documents_once_and_name_the_rest(folder):
     assert {os.path.relpath(name, root): cause for name, cause in collection.left_out.items()} == {
         ".secret.md": "hidden",
         "photo.png": ".png is not read in folders",
-        "sub/loop": "a link to a folder",
+        "sub/loop": "a link",
+        "open.md": "a link",
         "pipe.txt": "not a regular file",
         "bad.txt": "not a text file",
         "why.html": "it is a page that amgn wrote",
@@ -63,7 +66,7 @@ def test_a_second_hop_follows_a_title_that_shares_no_word_with_the_question(fold
     first = [paragraph.title for paragraph in collection.search(question, 50)]
     assert (len(first), first[0]) == (50, "Louvre") and "Paris (city)" not in first
     assert "Paris (city)" in titles(root, question)
-    assert len(collection.search("Is it the?", 50)) == len(collection.search("zzz", 50)) == 50
+    assert collection.search("Is it the?", 50) == collection.search("zzz", 50) == []
 
 
 def test_a_heading_is_followed_from_a_mention_in_lower_case(folder):
@@ -93,37 +96,31 @@ def test_copies_do_not_crowd_out_the_rest_and_one_that_a_passage_names_is_kept(f
     assert sorted(titles(root, "When does Ana's shop shut?")) == ["hours (site0)", "hours (site97)", "staff"]
 
 
-GUIDE = "# Guide\n" + "".join(
-    f"## {name}\n### Battery\nIt lasts {hours} hours.\n"
-    for name, hours in [("Osprey", 9), ("Merlin", 6), ("Kite", 4)]
-)
-STAFF = "name,boss,city\nAna,Tom,Lyon\nTom,Bo,Graz\nEva,Bo,Lyon\n"
+def test_no_passage_is_set_aside_for_being_like_another():
+    assert titles(INPUTS / "documents/pumps.md", "Which pump was launched after the Falcon?") == [
+        "Falcon",
+        "Heron",
+        "Osprey",
+    ]
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "question", "lines"),
+    ("text", "question"),
     [
-        ("a.md", GUIDE, "How long does the Merlin's battery last?", [7]),
-        ("a.md", GUIDE, "Does the Merlin or the Kite last longer?", [7, 10]),
-        ("a.md", GUIDE, "Which lasts longer than the Merlin?", [4, 7, 10]),
-        ("a.md", GUIDE, "Which battery lasts longest?", [4, 7, 10]),
-        ("a.md", f"{GUIDE}# Ana\nShe owns an Osprey.", "How long does Ana's battery last?", [4, 7, 10, 12]),
-        (
-            "a.md",
-            f"{GUIDE}## Kite\nIt replaced the Osprey.",
-            "What battery had what the Kite replaced?",
-            [4, 10, 12],
-        ),
-        ("a.csv", STAFF, "Where is Eva?", [4]),
-        ("a.csv", STAFF, "Where is the boss of Ana?", [2, 3]),
-        (
-            "a.txt",
-            "The Kite has a battery.\n\nIt runs for four hours.",
-            "How long does the Kite last?",
-            [1, 3],
-        ),
+        ("IT is on the third floor.", "Where is IT?"),
+        ("Ana runs IT.", "Who runs IT?"),
+        ("Will sits upstairs.", "Who is Will?"),
+        ("Will sits upstairs.", "who is will"),
+        ("The WHO is in Geneva.", "What is WHO?"),
+        ("İzmir is a port.", "Where is Izmir?"),
+        ("Izmir is a port.", "Where is İZMİR?"),
+        ("The boat\xadhouse is red.", "Where is the boathouse?"),
+        ("公司的总部在上海。", "总部在哪里?"),
+        ("本社は大阪にあります。", "本社はどこですか?"),
+        ("สำนักงานใหญ่อยู่ที่เชียงใหม่", "สำนักงานใหญ่อยู่ที่ไหน"),
+        ("मुख्यालय दिल्ली में है।", "मुख्यालय कहाँ है?"),
     ],
-    ids=lambda value: str(value)[:40],
 )
-def test_a_passage_of_the_same_form_about_something_else_is_set_aside(folder, name, text, question, lines):
-    assert [p.line for p in Collection.read(folder({name: text})).example(question).paragraphs] == lines
+def test_a_search_finds_small_names_and_any_script(text, question):
+    filler = [f"Hall {n} runs late, and it will shut." for n in range(60)]
+    assert Collection.from_texts([*filler, text]).search(question, 1)[0].sentences == (text,)

@@ -47,7 +47,7 @@ def test_markdown_becomes_what_a_reader_sees(load, encoding, newline):
         ("Marie Curie", 5, "She won two Nobel Prizes.", "Her lab was in Paris & cold."),
         ("Marie Curie (Early life)", 9, "Born in Warsaw", "Left in 1891", "By train"),
         ("Radium (Marie Curie)", 16, "Radium glows."),
-        ("Marie Curie (Radium)", 20, "Element: Polonium; Year: 1898"),
+        ("Marie Curie: Radium: Element", 20, "Polonium \u2013 Year: 1898."),
         ("Marie Curie (Radium)", 23, "# not a heading"),
     ]
 
@@ -101,12 +101,15 @@ def test_nesting_loses_nothing(load, nested):
         ("A <script>b</script><style>c</style><span hidden>d</span> E", ["A E"]),
         ('<div style="display: none">\n\nA\n\n</div>\n\nB', ["B"]),
         ("Use the <script> or <title> tag.\n\nB", ["Use the <script> or <title> tag.", "B"]),
-        ("<table><tr><td>12</td><td>34</td></tr></table>", ["12; 34"]),
+        ("<table><tr><td>12</td><td>34</td></tr></table>", ["12: 34."]),
         ("<ul><li>A</li><li>B</li></ul><p>C<br>D</p><div>E</div>F", ["A", "B", "C D", "E", "F"]),
         ("<details><summary>A</summary>\n\n**B**\n\n</details>", ["A", "B"]),
         ("Un<b>bro</b>ken 10<sup>3</sup> 5<sup>th</sup>", ["Unbroken 10^3 5th"]),
-        ("|Towns|\n|-|\n|Leeds<br>York|", ["Towns: Leeds York"]),
-        ("|A|B|\n|-|-|\n|1|2|3|4\n|5|", ["A: 1; B: 2; 3; 4", "A: 5"]),
+        ("|Towns|\n|-|\n|Leeds<br>York|", ["Towns: Leeds York."]),
+        ("|A|B|\n|-|-|\n|1|2|3|4\n|5|", ["1 \u2013 B: 2.", "3", "4", "A: 5."]),
+        ("A ~~b~~ <del>c</del><s>d</s><i style='text-decoration: line-through'>e</i>F", ["A F"]),
+        ("From ~5~ to 10~20 or 30~40, in an <s> tag", ["From ~5~ to 10~20 or 30~40, in an <s> tag"]),
+        ("<p style='opacity:0'>a</p><p style='opacity: 0.5'>B 10<sup>-3</sup></p>", ["B 10^-3"]),
         ("|A|B|\n|-|-|", ["A; B"]),
         ("1998. It opened\n1999. It shut", ["1998) It opened", "1999) It shut"]),
         ("A[^1] ![B](c.png)![D](e.png)\n\n[^1]: F", ["A B D", "F"]),
@@ -139,8 +142,11 @@ def test_an_html_file_has_its_title_headings_and_spanned_cells(load):
     <tr><td rowspan=2>Leeds<td>4<td>5
     <tr><td>6<td>7</table></body></html>
     <p>After"""
-    rows = [f"Depot: Leeds; Staff 2023: {a}; Staff 2024: {b}" for a, b in ((4, 5), (6, 7))]
-    assert load(page, "a.html") == [("Depots (North)", 5, *rows), ("Depots (North)", 7, "After")]
+    rows = [(f"Leeds \u2013 Staff 2023: {a}.", f"Leeds \u2013 Staff 2024: {b}.") for a, b in ((4, 5), (6, 7))]
+    assert load(page, "a.html") == [
+        *(("Depots: North: Depot", line, *row) for line, row in enumerate(rows, 5)),
+        ("Depots (North)", 7, "After"),
+    ]
 
 
 def test_plain_text_is_titled_by_its_file_whether_wrapped_or_not(load):
@@ -152,6 +158,10 @@ def test_plain_text_is_titled_by_its_file_whether_wrapped_or_not(load):
     assert load(f"Heading\n{long}\n", "a.txt") == [("a", 1, "Heading"), ("a", 2, long)]
     underlined = "Pumps\n=====\n\nLife\n----\nLong.\n\nHoses\n=====\n\nShort."
     assert load(underlined, "a.txt") == [("Pumps (Life)", 6, "Long."), ("Hoses", 11, "Short.")]
+
+
+def test_a_comment_in_mdx_is_not_read(load):
+    assert load("A {/* b\n\nc */}\n\nD", "a.mdx") == [("a", 1, "A"), ("a", 5, "D")]
 
 
 def test_a_long_word_stays_whole(said):
@@ -185,8 +195,8 @@ def test_the_encoding_is_told_from_the_whole_file(said):
 def test_csv_gives_a_passage_for_each_row(load, delimiter):
     text = 'item,price,note\nPump,40.50,"Heavy\nand ""red"""\n,,\nValve,12,,extra\n'.replace(",", delimiter)
     assert load(text, "prices.csv") == [
-        ("prices", 2, 'item: Pump; price: 40.50; note: Heavy and "red"'),
-        ("prices", 5, "item: Valve; price: 12; extra"),
+        ("prices (item)", 2, "Pump \u2013 price: 40.50.", 'Pump \u2013 note: Heavy and "red".'),
+        ("prices (item)", 5, "Valve \u2013 price: 12.", "extra"),
     ]
 
 
@@ -196,9 +206,11 @@ def test_a_csv_cell_may_be_long(said):
 
 def test_csv_as_spreadsheets_save_it(load):
     assert load("sep=;\nStock;\n\nitem;price\nPump;40,5\n", "a.csv") == [
-        ("Stock", 5, "item: Pump; price: 40,5")
+        ("Stock (item)", 5, "Pump \u2013 price: 40,5.")
     ]
-    assert load("id\ttitle\ttext\n7\tOslo\tIt is cold.\n", "a.tsv") == [("Oslo", 2, "id: 7; It is cold.")]
+    assert load("id\ttitle\ttext\n7\tOslo\tIt is cold.\n", "a.tsv") == [
+        ("Oslo", 2, "Oslo \u2013 id: 7.", "It is cold.")
+    ]
 
 
 @pytest.mark.parametrize("form", ["{}\n{}\n", "[{},\n{}]"])
@@ -207,7 +219,11 @@ def test_json_gives_a_passage_for_each_record(load, form):
     second = '{"name": "Ana", "pay": 40.50, "tags": ["a", true, Infinity], "home": {"city": "Lyon"}}'
     assert load(form.format(first, second), "staff.json") == [
         ("Norwick", 1, "It is in Malmö.", "id: 1e999"),
-        ("staff", 2, "name: Ana; pay: 40.50; tags: a, true, Infinity; home: (city: Lyon)"),
+        (
+            "staff (name)",
+            2,
+            *(f"Ana \u2013 {s}." for s in ("pay: 40.50", "tags: a, true, Infinity", "home: (city: Lyon)")),
+        ),
     ]
 
 
@@ -215,6 +231,11 @@ def test_json_gives_a_passage_for_each_record(load, form):
     ("name", "content", "cause"),
     [
         ("a.txt", b"abcd\0\1\2", "a.txt: not a text file"),
+        (
+            "a.jsonl",
+            '{"id": "1", "title": "A", "text": [["<a>B</a>"]], "charoffset": []}',
+            "dump of whole articles",
+        ),
         ("a.xlsx", b"PK", "Convert it"),
         ("a.md", b"<!-- -->\n\n\xe2\x80\x8b", "hold no text"),
         ("a.txt", b"x" * 100_001, "over the limit"),

@@ -69,21 +69,24 @@ def test_any_question_in_any_case_gets_the_same_few_distinct_candidates(collecti
 
 
 @pytest.mark.parametrize("question", ["?", "Is it the?", 'title:"a" AND (b'])
-def test_a_question_with_no_known_word_still_has_candidates(collection, question):
-    example = collection.example(question)
-    assert example.readable() and np.isfinite(example.priors).all()
+def test_a_question_with_no_known_word_has_no_candidates(collection, question):
+    assert collection.example(question).paragraphs == ()
 
 
 @pytest.mark.parametrize(
     ("found", "cause"),
     [
-        ([], "found no paragraph"),
-        ([Paragraph("A", (" ",))], "found no paragraph"),
         ([("A", ["B."])], "must return Paragraph"),
         ([Paragraph("A", "B.")], "must return Paragraph"),
     ],
 )
-def test_a_retriever_that_gives_nothing_to_read_is_told(found, cause):
+def test_a_retriever_that_gives_something_else_is_told(found, cause):
     retriever = type("Fixed", (Retriever,), {"search": lambda *_: found})()
     with pytest.raises(UserError, match=cause):
         retrieve(retriever, Example("0", QUESTION, ()))
+
+
+@pytest.mark.parametrize("found", [[], [Paragraph("A", (" ",))]])
+def test_a_retriever_may_find_nothing(found):
+    retriever = type("Fixed", (Retriever,), {"search": lambda *_: found})()
+    assert retrieve(retriever, Example("0", QUESTION, ())).paragraphs == ()

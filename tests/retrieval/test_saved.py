@@ -2,9 +2,11 @@
 
 import json
 import os
+import resource
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -15,8 +17,9 @@ from amgn import Collection
 from amgn.commands.index import index_documents
 from amgn.errors import UserError
 from amgn.retrieval import folder as saved_folder
-from amgn.retrieval import indexing
+from amgn.retrieval import indexing, segments
 from amgn.retrieval.documents import limits
+from amgn.retrieval.index import Writer
 from bench.model import kills
 
 SAVED = Path(__file__).parents[1] / "saved/index-1"
@@ -160,12 +163,15 @@ def test_only_an_index_or_an_empty_folder_is_written_and_by_one_command(folder, 
     with pytest.raises(UserError, match="cannot be among documents"):
         Collection.read([root / "index", root / "docs"])
     monkeypatch.setattr(saved_folder, "_LOCK_SECONDS", 0)
-    with saved_folder.write_index(root / "index"), pytest.raises(UserError, match="another command"):
+    with (
+        saved_folder.write_index(root / "index", lambda _: 0),
+        pytest.raises(UserError, match="another command"),
+    ):
         index_documents([root / "docs"], root / "index")
 
 
 def test_a_kill_leaves_the_previous_index_whole(tmp_path):
-    assert kills.outcomes(tmp_path, passages=1_000, kills=2)["previous"]
+    assert kills.outcomes(tmp_path, passages=1_000, kills=3)["previous"]
 
 
 @pytest.fixture
@@ -176,7 +182,10 @@ def saved(tmp_path, monkeypatch):
 
 def test_format_1_opens_searches_and_updates(saved, read):
     collection, warned = opened(saved)
-    assert (len(collection), warned) == (63, [])
+    assert (
+        len(collection) == 63 and "is converted" in warned[0] and "notes.md (read by an earlier" in warned[1]
+    )
+    assert all(path.read_bytes() == (saved / path.name).read_bytes() for path in (SAVED / "index").iterdir())
     paragraphs = collection.example("Which cafés adjoin the LARKFIELD halls?").paragraphs
     found = {p.title: (p.sentences, p.cite(0), p.id, p.file, p.line) for p in paragraphs}
     assert found["Larkfield (notes)"][3:] == ("documents/notes.md", 3)
@@ -190,7 +199,21 @@ def test_format_1_opens_searches_and_updates(saved, read):
     assert [p.title for p in collection.bm25("ADJOINED Malmo", 5)] == ["Larkfield (notes)"]
     Path("documents/notes.md").write_text("Shut.")
     index_documents([Path("documents")], saved)
-    assert read == ["notes.md"] and len(Collection.open(saved)) == 62
+    updated, warned = opened(saved)
+    assert (read, len(updated), warned) == (["corpus.jsonl", "notes.md"], 62, [])
+
+
+def test_format_1_is_converted_whole_when_a_file_is_added(saved):
+    before = held(opened(saved)[0])
+    Path("new.txt").write_text("New.")
+    index_documents([Path("new.txt")], saved)
+    collection, (warning,) = opened(saved)
+    assert [(*p[:2], p[3]) for p in held(collection)] == [
+        *((*p[:2], p[3]) for p in before),
+        ("new.txt", 1, "New."),
+    ]
+    assert "converted" not in warning and collection.bm25("Malmo", 1)
+    assert json.loads((saved / "amgn-index.json").read_text()) == {"format_version": 2}
 
 
 def test_all_its_files_are_as_open_as_any_new_file(tmp_path):
@@ -208,7 +231,7 @@ def test_an_index_opens_where_it_cannot_be_written(saved, monkeypatch):
 @pytest.mark.parametrize(
     ("pattern", "damage", "cause"),
     [
-        ("amgn-index.json", lambda _: json.dumps({"format_version": 2}).encode(), "format 2.*Upgrade amgn"),
+        ("amgn-index.json", lambda _: json.dumps({"format_version": 3}).encode(), "format 3.*Upgrade amgn"),
         ("amgn-index.json", None, "is not an index"),
         ("meta.json", None, "not finished"),
         ("meta.json", lambda content: content[:50], "is damaged"),
@@ -229,3 +252,135 @@ def test_retrieval_imports_no_heavy_library():
         "import sys, amgn.retrieval; print({'spacy', 'scipy', 'torch', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def texts(folder):
+    return sorted(passage.text for passage in opened(folder)[0])
+
+
+def test_indexing_adds_and_only_pruning_or_leaving_a_named_folder_removes(folder, capsys):
+    root = folder(
+        {"bath/hours.txt": "Bath.", "bath/.own.txt": "Own.", "bath/x.txt": "X.", "york/hours.txt": "York."}
+    )
+    out = root / "index"
+    Collection.from_texts(["Held."]).save(out)
+    index_documents([root / "bath", root / "bath/.own.txt"], out)
+    (root / "bath/x.txt").unlink()
+    index_documents([root / "york"], out)
+    assert texts(out) == ["Bath.", "Held.", "Own.", "X.", "York."]
+    assert {"hours (bath)", "hours (york)"} < {passage.title for passage in opened(out)[0]}
+    index_documents([root / "bath"], out)
+    assert texts(out) == ["Bath.", "Held.", "Own.", "York."] and not opened(out)[1]
+    assert capsys.readouterr().out.endswith("1 removed. 1 passages were removed.\n")
+    index_documents([root / "york"], out, prune=True)
+    assert texts(out) == ["York."] and not opened(out)[1]
+    assert capsys.readouterr().out.endswith("2 removed. 3 passages were removed.\n")
+    (root / "york/hours.txt").unlink()
+    index_documents([root / "york"], out)
+    assert texts(out) == []
+
+
+@settings(max_examples=6)
+@given(changes=st.lists(st.tuples(st.sampled_from("abcd"), st.booleans()), min_size=6, max_size=12))
+def test_no_removed_word_stays_on_the_disk_and_no_other_is_lost(tmp_path_factory, changes):
+    root, current, gone = tmp_path_factory.mktemp("purged"), {}, set()
+    docs, out = root / "docs", root / "index"
+    docs.mkdir()
+    for number, (name, stays) in enumerate([("z", True), *changes]):
+        gone |= {current.pop(name, None)} - {None}
+        (docs / f"{name}.txt").unlink(missing_ok=True)
+        if stays:
+            current[name] = f"{chr(0x3B1 + number)}qzvxkjw{number}y"
+            (docs / f"{name}.txt").write_text(current[name])
+        index_documents([docs], out)
+        stored = b"".join(path.read_bytes() for path in out.iterdir())
+        assert texts(out) == sorted(current.values()) and not segments.with_removed_text(out)
+        assert not any(word[1:].encode() in stored for word in gone)
+        committed = json.loads((out / "meta.json").read_text())["segments"]
+        assert len(list(out.glob("*.store"))) == len(committed)
+
+
+def test_a_file_that_reaches_over_several_segments_survives_a_purge(folder, monkeypatch):
+    root = folder(
+        {"docs/a.txt": "Gone.", "docs/b.txt": "\n\n".join(f"Line {n}." for n in range(9)), "docs/c.txt": "C."}
+    )
+    add = Writer.add
+
+    def in_small_segments(self, passage, source, position):
+        add(self, passage, source, position)
+        if passage.body == "Line 4.":
+            self.commit()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Writer, "add", in_small_segments)
+        index_documents([root / "docs"], root / "index")
+    (root / "docs/a.txt").unlink()
+    index_documents([root / "docs"], root / "index")
+    assert [p.text for p in opened(root / "index")[0]] == [*(f"Line {n}." for n in range(9)), "C."]
+    assert not segments.with_removed_text(root / "index")
+
+
+def test_a_file_of_the_same_size_and_date_is_read_again(folder):
+    root = folder({"a.txt": "One.", "b.txt": "Two."})
+    os.utime(root / "a.txt", (1, 1))
+    index_documents([root / "a.txt"], root / "index")
+    os.utime(root / "b.txt", (1, 1))
+    (root / "b.txt").replace(root / "a.txt")
+    assert "a.txt (changed)" in opened(root / "index")[1][0]
+    index_documents([root / "a.txt"], root / "index")
+    assert texts(root / "index") == ["Two."]
+
+
+@pytest.mark.parametrize(
+    ("file", "within", "expected"),
+    [(0o644, 0o755, 0o44), (0o600, 0o755, 0), (0o640, 0o755, 0o40), (0o644, 0o700, 0)],
+)
+def test_an_index_is_no_more_readable_than_its_documents(file, within, expected):
+    with tempfile.TemporaryDirectory() as temporary:
+        root = Path(temporary)
+        (root / "docs").mkdir()
+        (root / "docs/a.txt").write_text("One.")
+        for path, mode in ((root, 0o755), (root / "docs", within), (root / "docs/a.txt", file)):
+            path.chmod(mode)
+        index_documents([root / "docs"], root / "index")
+        Collection.read(root / "docs").save(root / "saved")
+        Collection.open(root / "index").save(root / "copy")
+        for out in (root / name for name in ("index", "saved", "copy")):
+            files = [out, *(path for path in out.iterdir() if path.suffix != ".lock")]
+            assert {path.stat().st_mode & 0o44 for path in files} == {expected}
+
+
+def test_a_first_run_that_fails_leaves_what_someone_put_in_its_folder(folder, monkeypatch):
+    root = folder({"a.txt": "One."})
+
+    def interrupted(*_):
+        (root / "index/mine.txt").write_text("Mine.")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(indexing, "read_blocks", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        index_documents([root / "a.txt"], root / "index")
+    assert os.listdir(root / "index") == ["mine.txt"]
+
+
+@pytest.mark.parametrize("suffix", ["term", "idx", "fast", "fieldnorm", "store"])
+def test_indexing_refuses_damage_anywhere(saved, suffix):
+    (path,) = saved.glob(f"*.{suffix}")
+    content = path.read_bytes()
+    path.write_bytes(content[:40] + bytes(byte ^ 1 for byte in content[40:56]) + content[56:])
+    with pytest.raises(UserError, match="is damaged"):
+        index_documents([Path("documents")], saved)
+
+
+@pytest.mark.parametrize("most_bytes", [0, 300, 5_000])
+def test_a_full_disk_is_one_line_and_costs_nothing(folder, most_bytes):
+    root = folder({"a.txt": "One.", "b.txt": "\n\n".join(f"Line {n}." for n in range(2_000))})
+    index_documents([root / "a.txt"], root / "index")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, limits[1]))
+    try:
+        with pytest.raises((UserError, OSError), match=r"disk full|too large"):
+            index_documents([root / "b.txt"], root / "index")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert texts(root / "index") == ["One."]

@@ -1,5 +1,6 @@
 """Models and stopped runs that earlier releases wrote keep opening, and give what they gave then."""
 
+import copy
 import json
 import shutil
 from dataclasses import replace
@@ -16,6 +17,7 @@ from amgn.errors import UserError
 from amgn.explain.walks import steps_along, walk
 from amgn.features.featurize import Featurizer
 from amgn.nn.encoder import load_tokenizer
+from amgn.saving.locate import digest_model, locate
 from amgn_train.folder import RunFolder
 from amgn_train.recipe import Recipe, load_recipe
 from tests import samples
@@ -177,3 +179,14 @@ def test_a_run_stopped_in_format_4_resumes(train, tmp_path):
     assert "reader: resuming after step 4" in log
     found, expected = (load_file(path / "model.safetensors") for path in (out, FOUR / "model"))
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+
+
+def test_a_run_of_version_0_4_that_began_from_a_packaged_model_goes_on(tmp_path):
+    today = load_recipe(None, init="@fast").identity() | {"init": digest_model(locate("@fast"))}
+    then = copy.deepcopy(today) | {"init": "f6306cc022d88577f4702b2b8870de3c31ab83648f9bfe4039508217426197a7"}
+    then["reader"]["no_answer_threshold"] = 0.45
+    del then["batch_scale"]
+    (tmp_path / "run.json").write_text(json.dumps(then))
+    RunFolder(tmp_path, today, Recipe().identity()).check()
+    with pytest.raises(UserError, match="init is"):
+        RunFolder(tmp_path, today | {"init": digest_model(locate("@starter"))}, Recipe().identity()).check()

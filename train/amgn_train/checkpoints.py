@@ -130,7 +130,7 @@ class Checkpoints:
 
     def saved(self) -> list[Path]:
         """Oldest first."""
-        return sorted(self.folder.glob("step-*.safetensors"))
+        return sorted(self.folder.glob(f"step-{'[0-9]' * 9}.safetensors"))
 
     def newest(self, ranks: Ranks) -> Path | None:
         """The newest that is whole. All ranks call this together."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from amgn.config import Calibration, CitingConfig
 from amgn.data import metrics
-from amgn.data.example import Example
+from amgn.data.example import Example, may_lack_answers
 from amgn.data.gold import shared_convention
 from amgn.data.selection import Selection
 from amgn.data.submission import Submission
@@ -91,7 +91,7 @@ class DevSet:
     def score_model(self, model: Path) -> tuple[Submission, dict[str, Any]]:
         """What `amgn predict` would write for these questions, and its scores."""
         questions, predictions = self._questions, self._predict(model)
-        if questions.has_unanswerable:
+        if may_lack_answers(self._convention):
             reader = checkpoint.load_config(model).reader
             predictions = [or_not_found(prediction, reader) for prediction in predictions]
         found = {prediction.id: prediction for prediction in predictions}

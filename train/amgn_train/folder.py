@@ -1,7 +1,8 @@
 """A run's output folder, which belongs to one recipe and one set of training data."""
 
 import json
-import shutil
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from amgn.errors import UserError
 from amgn.saving import checkpoint
+from amgn.saving.locate import PACKAGED, digest_model
 from amgn.utils.atomic import PARTIAL, write_text
 from amgn.utils.json_text import load_object
 from amgn_train.recipe import RUN, flatten
@@ -19,14 +21,36 @@ from amgn_train.recipe import RUN, flatten
 _LOCK = ".lock"
 LOCK_SECONDS = 10  # Time for a killed job to let go. Its workers take up to five seconds to notice.
 
+_PART, _STAGE = "(?:selector|judge|reader)", r"(?:selector|judge|reader(?:\.[a-z_]+)?)"
+_ENCODER = rf"(?:candidate/{_PART}|{_PART}-encoder)"
+_OUR_FOLDERS = re.compile(rf"\.|{_STAGE}|candidate|{_ENCODER}")
+_OUR_FILES = re.compile(
+    rf"{_STAGE}(?:-best|/step-\d{{9}})?\.(?:safetensors|damaged)|{_STAGE}-best\.json"
+    rf"|candidate/(?:config\.json|model\.safetensors)|{_ENCODER}/[^/]+"
+)
+
+Changes = dict[str, tuple[tuple[Any, ...], tuple[Any, ...]]]
+
 # Settings of prediction that the packaged recipes have changed since version 0.3: then, and now. A run of
 # that version goes on with today's value.
-_CHANGED_DEFAULTS: dict[str, tuple[tuple[Any, ...], Any]] = {
-    "reader.max_answer_tokens": ((16, 24), 50),
-    "reader.cpu_precision": (("fp32",), "bf16"),
-    "selector.cpu_precision": (("int8",), "bf16,int8"),
-    "selector.screen": ((0,), 0.002),
+_CHANGED_DEFAULTS: Changes = {
+    "reader.max_answer_tokens": ((16, 24), (50,)),
+    "reader.cpu_precision": (("fp32",), ("bf16",)),
+    "selector.cpu_precision": (("int8",), ("bf16,int8",)),
+    "selector.screen": ((0,), (0.002,)),
 }
+_FORMER_PACKAGED = {
+    "@starter": "5877e02f050d8c4b58bb1c8c6b706d35ad7a547f38626261b99a1dbe85e13444",
+    "@fast": "f6306cc022d88577f4702b2b8870de3c31ab83648f9bfe4039508217426197a7",
+}
+
+
+def _changed_since_0_4(init: object) -> Changes:
+    """The packaged models have the same weights, but other files and thresholds."""
+    settings = (load_object(model / checkpoint.CONFIG) for model in PACKAGED.values())
+    thresholds = tuple(saved["reader"]["no_answer_threshold"] for saved in settings)
+    now = tuple(digest_model(PACKAGED[name]) for name, former in _FORMER_PACKAGED.items() if former == init)
+    return {"reader.no_answer_threshold": ((0.25, 0.45), thresholds), "init": ((init,), now)}
 
 
 @dataclass(frozen=True)
@@ -50,9 +74,10 @@ class RunFolder:
             theirs = flatten(load_object(self.path / RUN))
             ours, defaults = flatten(self.identity), flatten(self.defaults)
             changed = {} if "selector.screen" in theirs else _CHANGED_DEFAULTS  # Later versions record it.
+            changed = changed | ({} if "batch_scale" in theirs else _changed_since_0_4(theirs.get("init")))
             theirs = theirs and dict.fromkeys(ours) | defaults | theirs
             for key, (former, present) in changed.items():
-                if theirs.get(key) in former and ours[key] == present:
+                if theirs.get(key) in former and ours.get(key) in present:
                     del theirs[key]
             differences = [
                 f"{k} is {v!r} there and {ours.get(k)!r} here" for k, v in theirs.items() if ours.get(k) != v
@@ -75,7 +100,7 @@ class RunFolder:
             raise UserError(f"another job is training in {self.path}") from None
         try:
             self.check()
-            for stale in self.path.rglob(f".*{PARTIAL}"):
+            for stale in self.path.rglob(f".*.{'[0-9a-f]' * 12}{PARTIAL}"):
                 stale.unlink()
             if not (self.path / RUN).exists():
                 write_text(self.path / RUN, json.dumps(self.identity, indent=2) + "\n")
@@ -98,5 +123,16 @@ class RunFolder:
             staged.rename(self.path / name)
 
     def clear_work(self) -> None:
-        if self.work.exists():
-            shutil.rmtree(self.work)
+        """Delete what training has written there, and nothing that anyone else has."""
+        for folder, _, names in os.walk(self.work, topdown=False):
+            ours = [path for name in names if _is_ours((path := Path(folder, name)).relative_to(self.work))]
+            for path in ours:
+                path.unlink()
+            if _OUR_FOLDERS.fullmatch(Path(folder).relative_to(self.work).as_posix()) and not os.listdir(
+                folder
+            ):
+                os.rmdir(folder)
+
+
+def _is_ours(path: Path) -> bool:
+    return bool(_OUR_FILES.fullmatch(path.as_posix()))

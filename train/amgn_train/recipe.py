@@ -25,7 +25,14 @@ _MAX_FLOAT = 1e38  # Optimizers take their rates in float32.
 _MAX_DOTS = 1_000  # In one line: tomllib is quadratic in the parts of a dotted key.
 # A trained selector can take other values of these.
 _ADJUSTABLE = ("top_k", "coverage", "screen", "cpu_precision")
-_BUILT_IN = ("kind", "encoder", "adapter_rank", "attention_dropout", "hidden_dropout")  # To a trained model.
+_BUILT_IN = (
+    "kind",
+    "encoder",
+    "revision",
+    "adapter_rank",
+    "attention_dropout",
+    "hidden_dropout",
+)  # To a trained model.
 _TRAINING = (
     "optimizer",
     "weight_decay",

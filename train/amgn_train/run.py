@@ -14,6 +14,8 @@ from amgn.saving import checkpoint
 from amgn.saving.locate import digest_model
 from amgn.text.mentions import MentionFinder
 from amgn.utils.atomic import write_text
+from amgn.utils.json_text import load_object
+from amgn.utils.pretrained import newest_revision
 from amgn_train.data.prepare import Preparation
 from amgn_train.data.questions import Questions
 from amgn_train.dev import DevSet, calibrate
@@ -21,7 +23,7 @@ from amgn_train.folder import RunFolder
 from amgn_train.hardware import for_device
 from amgn_train.optimizers import optimizer_class
 from amgn_train.ranks import Ranks
-from amgn_train.recipe import Recipe, merge
+from amgn_train.recipe import RUN, Recipe, merge
 from amgn_train.stages import Training, check_init
 
 
@@ -70,6 +72,7 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
             f"note: questions need up to {questions.most_gold} paragraphs, more than this model will read or "
             "cite. Raise selector.top_k and unset reader.cited_paragraphs, as the recipe starter-wide does."
         )
+    recipe = _with_revisions(recipe, out, ranks)
     defaults = Recipe.model_validate({"reader": {"kind": recipe.reader.kind}}).identity()
     folder = RunFolder(
         out,
@@ -106,6 +109,30 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
         return scores
 
 
+def _sources(recipe: Recipe) -> dict[str, Path | None]:
+    """The finished model that each part starts from, if any."""
+    return {
+        "selector": recipe.selector_source or recipe.init,
+        "reader": recipe.init,
+        "judge": recipe.judge_source,
+    }
+
+
+def _with_revisions(recipe: Recipe, out: Path, ranks: Ranks) -> Recipe:
+    """Each encoder from the hub at one commit: that of the run in `out`, or else the newest."""
+    record = load_object(out / RUN) if (out / RUN).exists() else None
+    for name, config in recipe.encoders.items():
+        if record is not None and (config.revision is None or _sources(recipe)[name]):
+            part = record.get(name)
+            revision = part.get("revision") if isinstance(part, dict) else None
+        elif config.revision or config.encoder == SCRATCH or _sources(recipe)[name]:
+            continue
+        else:
+            revision = ranks.gather(newest_revision(config.encoder) if ranks.is_main else None)[0]
+        recipe = recipe.model_copy(update={name: config.model_copy(update={"revision": revision})})
+    return recipe
+
+
 def _fetch_encoders(recipe: Recipe, questions: Questions, out: Path) -> dict[str, tuple[Any, Any]]:
     """The configurations and tokenizers that `out` lacks. A wrong name fails before `out` is claimed."""
     if reader_type(recipe.reader.kind).uses_mentions:
@@ -113,16 +140,14 @@ def _fetch_encoders(recipe: Recipe, questions: Questions, out: Path) -> dict[str
     if recipe.init:
         check_init(recipe, recipe.init)
     found = {}
-    sources = {
-        "selector": recipe.selector_source or recipe.init,
-        "reader": recipe.init,
-        "judge": recipe.judge_source,
-    }
     for name, config in recipe.encoders.items():
         if (out / name).exists():
             continue
-        if model := sources[name]:
-            found[name] = checkpoint.load_architecture(model / name), encoder.load_tokenizer(model / name)
+        if model := _sources(recipe)[name]:
+            found[name] = (
+                checkpoint.load_architecture(model / name),
+                checkpoint.load_tokenizer(model / name, config),
+            )
         elif config.encoder == SCRATCH:
             texts = (t for e in questions for t in (e.question, *(p.layout()[0] for p in e.paragraphs)))
             architecture, tokenizer = found[name] = (
@@ -131,7 +156,10 @@ def _fetch_encoders(recipe: Recipe, questions: Questions, out: Path) -> dict[str
             )
             architecture.vocab_size = len(tokenizer)
         else:
-            found[name] = encoder.load_architecture(config), encoder.load_tokenizer(config.encoder)
+            found[name] = (
+                encoder.load_architecture(config),
+                encoder.load_tokenizer(config.encoder, config.revision),
+            )
     if recipe.gradient_checkpointing:
         for name, config in recipe.encoders.items():
             if not (name == "selector" and recipe.selector_source):

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from amgn.errors import UserError
 from amgn.retrieval.documents.blocks import Block, Record, single_spaced
 
 TITLE_CHARS = 300  # Wikipedia's titles have up to 255 bytes.
@@ -49,6 +50,10 @@ def corpus_entry(fields: Sequence[tuple[str, Any]]) -> Entry | None:
             field for field in rest.items() if field[0] not in _DUMP_KEYS and field[0] not in _TEXT_KEYS[1:]
         ]
         return Entry(Record(title, id, is_split=True), text, others)
+    if type(text) is list and not _DUMP_KEYS.isdisjoint(rest.keys() - {"url"}):
+        raise UserError(
+            "it is HotpotQA's dump of whole articles, whose text has links in it. Use the dump of abstracts."
+        )
     if not isinstance(text, str):
         return None
     if key == "contents":

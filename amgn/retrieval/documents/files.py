@@ -27,6 +27,7 @@ _USAGE = (
 class Found:
     documents: list[Path] = field(default_factory=list)
     named: set[Path] = field(default_factory=set)  # Those that the user named, which must be read or refused.
+    unlisted: list[Path] = field(default_factory=list)  # Folders whose content is not known.
     left_out: dict[str, str] = field(default_factory=dict)  # Why, by each file's or folder's name.
 
     def leave_out(self, path: Path, cause: str) -> None:
@@ -84,13 +85,14 @@ def _walk(folder: Path, found: Found) -> Iterator[Path]:
             paths = sorted(folder.iterdir())
         except OSError as error:
             found.leave_out(folder, str(error.strerror))
+            found.unlisted.append(folder)
             continue
         for path in paths:
             if path.name.startswith("."):
                 if not _HOUSEKEEPING.fullmatch(path.name):
                     found.leave_out(path, "hidden")
-            elif os.path.isdir(path) and os.path.islink(path):
-                found.leave_out(path, "a link to a folder")
+            elif os.path.islink(path):  # It may lead to what is hidden, or out of the folder.
+                found.leave_out(path, "a link")
             elif os.path.isdir(path):
                 folders += [] if is_index(path) else [path]
             elif format_of(path) not in FORMATS:

@@ -12,11 +12,11 @@ from pathlib import Path, PurePath
 from typing import IO, Any
 
 from amgn.errors import UserError
-from amgn.retrieval.documents import converted, limits
+from amgn.retrieval.documents import limits
 from amgn.retrieval.documents.blocks import Block
 from amgn.retrieval.documents.html import html_blocks
 from amgn.retrieval.documents.limits import Allowance
-from amgn.retrieval.documents.markdown import markdown_blocks
+from amgn.retrieval.documents.markdown import markdown_blocks, mdx_blocks
 from amgn.retrieval.documents.records import csv_blocks, json_blocks
 from amgn.retrieval.documents.text import text_blocks
 from amgn.utils import packed
@@ -24,12 +24,13 @@ from amgn.utils.charset import encoding_of
 
 TEXTS: dict[str, Callable[[str], Iterator[Block]]] = {
     **dict.fromkeys([".txt", ".text"], text_blocks),
-    **dict.fromkeys([".md", ".markdown", ".mdx"], markdown_blocks),
+    **dict.fromkeys([".md", ".markdown"], markdown_blocks),
+    ".mdx": mdx_blocks,
     **dict.fromkeys([".html", ".htm"], html_blocks),
     ".csv": csv_blocks,
     ".tsv": partial(csv_blocks, delimiters="\t"),
 }
-CONVERTED = {".pdf": converted.PDF, ".docx": converted.WORD}
+CONVERTED = (".pdf", ".docx")
 # In a folder, JSON is more often settings than records, so it is read only if named, as archives are.
 STREAMED = (".jsonl", ".ndjson", ".json", ".tar")
 FORMATS = (*TEXTS, ".jsonl", ".ndjson", *CONVERTED)
@@ -114,6 +115,20 @@ def _streamed_blocks(path: Path, allowance: Allowance) -> Iterator[Block]:
             yield from _json_blocks(file, allowance)
 
 
+def _converter(kind: str) -> Callable[[bytes, Allowance], Iterator[Block]]:
+    try:
+        if kind == ".pdf":
+            from amgn.retrieval.documents.pdf import pdf_blocks
+
+            return pdf_blocks
+        from amgn.retrieval.documents.word import word_blocks
+    except ModuleNotFoundError:
+        raise UserError(
+            'PDF and Word need amgn\'s extra "documents". Run: pip install pypdfium2 mammoth'
+        ) from None
+    return word_blocks
+
+
 def read_blocks(path: Path, allowance: Allowance) -> Iterator[Block]:
     """By its suffix, and otherwise as plain text. The message of a `UserError` is the cause alone."""
     kind = format_of(path)
@@ -123,9 +138,7 @@ def read_blocks(path: Path, allowance: Allowance) -> Iterator[Block]:
         elif kind in packed.SUFFIXES:
             raise UserError(f"only JSON Lines may be packed, under a name such as corpus.jsonl{kind}")
         elif kind in CONVERTED:
-            pages = converted.convert(path.read_bytes(), CONVERTED[kind])
-            allowance.take_bytes(sum(map(len, pages)))
-            yield from converted.converted_blocks(pages, numbered=kind == ".pdf")
+            yield from _converter(kind)(path.read_bytes(), allowance)
         else:
             allowance.take_bytes(path.stat().st_size)
             yield from TEXTS.get(kind, text_blocks)(_read_text(path))

@@ -8,10 +8,13 @@ from io import StringIO
 from lxml import etree
 
 from amgn.errors import UserError
-from amgn.retrieval.documents.blocks import MAX_DEPTH, Block, Outline, too_deep
+from amgn.retrieval.documents.blocks import MAX_DEPTH, Block, too_deep
+from amgn.retrieval.documents.outline import Outline
 from amgn.retrieval.documents.tables import Cell, Table
 
 UNSHOWN = frozenset({"script", "style", "template", "noscript", "iframe", "noembed", "noframes"})
+
+STRUCK = frozenset({"del", "s", "strike"})
 
 _LEVELS = {"title": 0, **{f"h{level}": level for level in range(1, 7)}}
 _CELLS = frozenset({"td", "th"})
@@ -26,7 +29,13 @@ _PARTS = frozenset(
 )
 # These stand apart from the words around them, within a line.
 _SPACED = frozenset({"br", "img", "input", "button", "label", "svg", "text", "rt"})
-_HIDING_STYLE = re.compile(r"display\s*:\s*none|visibility\s*:\s*hidden", re.IGNORECASE)
+_HIDING_STYLE = re.compile(
+    r"display\s*:\s*none|visibility\s*:\s*(?:hidden|collapse)|text-decoration[\w-]*\s*:[^;]*line-through"
+    r"|(?<![\w-])opacity\s*:\s*0(?![.\d]*[1-9])",
+    re.IGNORECASE,
+)
+_EXPONENT = re.compile(r"[-\u2212]?\d")
+_LISTS = frozenset({"ul", "ol", "dl", "menu"})
 _LAST = "data-amgn-last"
 _MOST_FED = 65_536
 
@@ -61,6 +70,11 @@ class _Reader:
         self._text: list[str] = []
         self._text_line = 1
         self._marker = ""  # An item's number, or the "^" of an exponent, until text follows it.
+        self._item = ""  # The tag of the item that has begun, until it has text.
+        self._item_depth = 0
+        self._link_at = 0  # The depth of an open link to a place in this document.
+        self._after_link = False
+        self._unlinked = False  # Whether the part has any word outside such a link.
 
     @property
     def _in_cell(self) -> bool:
@@ -79,13 +93,15 @@ class _Reader:
             self._start_part(tag, attributes)
         elif tag in _SPACED:
             self._space()
+        elif tag == "a" and attributes.get("href", "").startswith("#"):
+            self._link_at = len(self._open)
         elif tag == "sup" and self._text and self._text[-1][-1].isdigit():
             self._marker = "^"
         elif tag == "meta" and (attributes.get("name"), attributes.get("content")) == ("generator", "amgn"):
             raise UserError("it is a page that amgn wrote")
 
     def _hides(self, tag: str, attributes: Mapping[str, str]) -> bool:
-        if tag in UNSHOWN or (tag in ("title", "desc") and "svg" in self._open):
+        if tag in UNSHOWN or tag in STRUCK or (tag in ("title", "desc") and "svg" in self._open):
             return True
         return bool(attributes) and bool(
             "hidden" in attributes or _HIDING_STYLE.search(attributes.get("style", ""))
@@ -99,7 +115,11 @@ class _Reader:
         self._end_part()
         self._groups += tag in _GROUPS
         self._pre += tag == "pre"
-        if tag in _LEVELS:
+        if tag in ("li", "dt"):
+            self._item, self._item_depth = tag, max(sum(name in _LISTS for name in self._open), 1)
+        if tag == "pre":
+            self.outline.start_code()
+        elif tag in _LEVELS:
             self._heading_at = self._heading_at or len(self._open)
         elif tag in ("ul", "ol"):
             first = _number(attributes.get("start"))
@@ -122,6 +142,7 @@ class _Reader:
             self._hidden_at = 0 if depth == self._hidden_at else self._hidden_at
             return
         self.shown_until = self.line
+        self._link_at = 0 if depth == self._link_at else self._link_at
         if tag in _PARTS:
             self._end_element(tag, depth)
         elif tag in _SPACED:
@@ -137,7 +158,8 @@ class _Reader:
         elif tag in _CELLS and self._in_cell:
             self._end_cell(self._tables[-1], is_header=tag == "th")
         elif tag in ("tr", "table") and self._tables:
-            self._end_row(self._tables[-1])
+            if tag == "tr" or self._tables[-1].cells:
+                self._end_row(self._tables[-1])
             if tag == "table":
                 self._tables.pop().table.end()
         elif tag in ("ul", "ol"):
@@ -146,6 +168,7 @@ class _Reader:
         self._pre -= tag == "pre"
         self._marker = ""
         self._end_part()
+        self._item = "" if tag in ("li", "dt") else self._item
         if tag in _SCOPES:
             self.outline.end_sections(depth)
 
@@ -167,9 +190,10 @@ class _Reader:
         if words := text.lstrip():
             if not self._text:
                 self._text_line = self.shown_until + text.count("\n", 0, len(text) - len(words))
-            if self._marker and (self._marker != "^" or text[0].isdigit()):
+            if self._marker and (self._marker != "^" or _EXPONENT.match(text)):
                 self._text.append(self._marker)
             self._text.append(text)
+            self._unlinked |= not self._link_at
             self._marker = ""
         elif text:
             self._space()
@@ -180,17 +204,28 @@ class _Reader:
             self._text.append(" ")
 
     def _take_text(self) -> str:
-        text, self._text = "".join(self._text), []
+        text, self._text, self._unlinked = "".join(self._text), [], False
         return text
 
     def _end_part(self) -> None:
         if self._heading_at or self._in_cell:
             self._space()
             return
-        if self._text:
+        is_link = bool(self._text) and not self._unlinked
+        if self._text and (self._item or is_link):
+            depth = self._item_depth if self._item else 1
+            self.outline.add_item(
+                self._take_text(), self._text_line, depth, is_term=self._item == "dt", is_link=is_link
+            )
+            self._item, self._after_link = "", is_link
+        elif self._text:
+            if self._after_link and not self._groups:
+                self.outline.end_block()
             self.outline.add(self._take_text(), self._text_line)
-        if not self._groups:
-            self.outline.end_block()
+            self._after_link = False
+        # Word's table of contents is a run of paragraphs.
+        if not (self._groups or self._after_link):
+            self.outline.end_paragraph()
 
     def _end_cell(self, table: _OpenTable, *, is_header: bool = False) -> None:
         assert table.cell
@@ -199,10 +234,8 @@ class _Reader:
         table.cell = None
 
     def _end_row(self, table: _OpenTable) -> None:
-        if table.is_header and not table.table.has_body:
-            table.table.name_columns(table.cells, table.line)
-        else:
-            table.table.add_row(table.cells, table.line, named=not table.is_header)
+        is_header = table.is_header and any(cell.text for cell in table.cells)
+        table.table.add_row(table.cells, table.line, is_header=is_header)
         table.cells, table.is_header = [], True
 
 

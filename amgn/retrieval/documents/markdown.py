@@ -7,8 +7,9 @@ from typing import Any
 
 import pyromark
 
-from amgn.retrieval.documents.blocks import MAX_DEPTH, Block, Outline, too_deep
-from amgn.retrieval.documents.html import UNSHOWN, read_markup
+from amgn.retrieval.documents.blocks import MAX_DEPTH, Block, too_deep
+from amgn.retrieval.documents.html import STRUCK, UNSHOWN, read_markup
+from amgn.retrieval.documents.outline import Outline
 
 _FRONT_MATTER = re.compile(
     r"---[ \t]*\n(?=[\w-]+:)((?:(?:[\w-]+:|[ \t#]|- ).*\n|\n)++)(?:---|\.\.\.)[ \t]*$", re.MULTILINE
@@ -20,6 +21,7 @@ _DEEP_LINE = re.compile(
     re.MULTILINE,
 )
 _TABLE_RULE = re.compile(r"^[-:|> \t]++$", re.MULTILINE)
+_MDX_COMMENT = re.compile(r"\{/\*(?:(?!\{/\*).)*?\*/\}", re.DOTALL)
 _TAG_NAME = re.compile(r"</?([\w-]*)")
 
 _OPTIONS = pyromark.Options.ENABLE_STRIKETHROUGH | pyromark.Options.ENABLE_FOOTNOTES
@@ -34,7 +36,7 @@ _TAGS = {
     "TableRow": "tr",
 }
 # One of these in running text would swallow the rest of the document, were it not closed.
-_SWALLOWING = UNSHOWN | {"title", "textarea", "xmp", "plaintext"}
+_SWALLOWING = UNSHOWN | STRUCK | {"title", "textarea", "xmp", "plaintext"}
 
 
 def _options(text: str) -> pyromark.Options:
@@ -125,7 +127,13 @@ def _as_html(text: str) -> Iterator[tuple[str, int]]:
             writer.inline_tag(content)
         elif name in ("SoftBreak", "HardBreak", "Image"):
             writer.html.append(" ")
-        elif name not in ("Emphasis", "Strong", "Strikethrough", "Link", "FootnoteReference"):
+        elif name == "Strikethrough":  # One tilde is as often "about", or a range.
+            tag = "<del>" if kind == "Start" else "</del>"
+            writer.html.append(tag if source.startswith(b"~~", span["start"]) else "~")
+        elif name == "Link":
+            inward = kind == "Start" and source.find(b"](#", span["start"], span["end"]) > 0
+            writer.html.append("</a>" if kind == "End" else '<a href="#">' if inward else "<a>")
+        elif name not in ("Emphasis", "Strong", "FootnoteReference"):
             writer.settle()
             if kind == "End":
                 writer.end(name, detail, span["end"])
@@ -139,6 +147,11 @@ def _as_html(text: str) -> Iterator[tuple[str, int]]:
             else:
                 writer.html.append(content if kind == "Html" else "<hr>")
     yield writer.take(), line
+
+
+def mdx_blocks(text: str) -> Iterator[Block]:
+    """Markdown whose comments are JavaScript's."""
+    return markdown_blocks(_MDX_COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text))
 
 
 def markdown_blocks(text: str) -> Iterator[Block]:

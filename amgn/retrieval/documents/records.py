@@ -11,9 +11,10 @@ from itertools import chain, islice
 from typing import Any, TextIO
 
 from amgn.errors import UserError
-from amgn.retrieval.documents.blocks import MAX_DEPTH, Block, Outline, too_deep
+from amgn.retrieval.documents.blocks import MAX_DEPTH, Block, shorten, too_deep
 from amgn.retrieval.documents.corpus import corpus_block, corpus_entry, whole_characters
-from amgn.retrieval.documents.tables import Cell, Table
+from amgn.retrieval.documents.outline import Outline
+from amgn.retrieval.documents.tables import Cell, Table, key_field, row_sentences
 from amgn.utils.json_text import JsonStream
 
 _TITLE = "title"
@@ -55,6 +56,21 @@ def _layout(text: str, delimiters: str) -> tuple[str, int]:
     return best[2], best[1]
 
 
+def _groups(names: list[str], following: list[list[str]]) -> list[Cell]:
+    """A header's cells if they are merged over a second row of names, and else none.
+
+    A spreadsheet saves a merged cell as its text and then empty cells.
+    """
+    second, third = (*following, [], [])[:2]
+    names = names + [""] * (len(second) - len(names))
+    starts = [at for at, name in enumerate(names) if name.strip() or at == 0]
+    has_names = len(second) == len(names) and all(cell.strip()[:1].isalpha() for cell in second[1:])
+    gaps, figures_follow = len(names) - len(starts), any(cell.strip()[:1].isdigit() for cell in third[1:])
+    if not (has_names and gaps and (figures_follow or gaps > 1)):
+        return []
+    return [Cell(names[at], end - at) for at, end in zip(starts, [*starts[1:], len(names)], strict=True)]
+
+
 def csv_blocks(text: str, delimiters: str = ",;\t|") -> Iterator[Block]:
     """The header is the first row of over half the table's width. Rows above it are the table's headings."""
     text = _EXCEL_SEPARATOR.sub("", text)
@@ -68,16 +84,21 @@ def csv_blocks(text: str, delimiters: str = ",;\t|") -> Iterator[Block]:
         outline.heading(" ".join(row), line, level=line)
     names = [name.strip().lower() for name in header]
     title = names.index(_TITLE) if _TITLE in names else None
-    table = Table(outline)
+    unnamed = not {_TITLE, *_PROSE}.isdisjoint(names)
+    table, ahead = Table(outline, corner=not unnamed), list(islice(rows, 2))
+    if groups := [] if unnamed or not header else _groups(header, [row for row, _ in ahead]):
+        table.add_row(groups, line, is_header=True)
+        header, line = ahead.pop(0)
     if header:
-        table.name_columns(
-            [Cell("" if name.strip().lower() in (_TITLE, *_PROSE) else name) for name in header], line
-        )
-    for row, line in rows:
+        shown = ("" if name.strip().lower() in (_TITLE, *_PROSE) else name for name in header)
+        table.add_row(map(Cell, shown), line, is_header=True)
+    for row, line in chain(ahead, rows):
+        key = "" if title is None else "".join(row[title : title + 1])
         if title is not None:
-            outline.heading("".join(row[title : title + 1]), line, level=1, scope=1)
-        table.add_row([Cell("" if at == title else cell) for at, cell in enumerate(row)], line)
-        outline.end_block()
+            outline.heading(key, line, level=1, scope=1)
+        table.add_row(
+            [Cell("" if at == title else cell) for at, cell in enumerate(row)], line, key=key.strip()
+        )
         yield from outline.take()
     outline.end_sections(scope=1)
     table.end()
@@ -104,17 +125,21 @@ def _say(value: Any, line: int, depth: int = 1) -> str:
     return ("; " if isinstance(value, _Object) else ", ").join(items)
 
 
+def _field(value: Any, line: int) -> str:
+    text = _say(value, line, 2)
+    return f"({text})" if text and isinstance(value, _Object) else text
+
+
 def _add_record(outline: Outline, record: Any, line: int) -> None:
     fields = record if isinstance(record, _Object) else [("text", record)]
     titles = [value for name, value in fields if name.lower() == _TITLE]
-    outline.heading(_say(titles, line), line, level=1)
-    for name, value in fields:
-        if name.lower() in _PROSE:
-            for part in value if type(value) is list else [value]:
-                outline.add(_say(part, line), line)
-    outline.add(
-        _say(_Object(field for field in fields if field[0].lower() not in (_TITLE, *_PROSE)), line), line
-    )
+    outline.heading(title := _say(titles, line), line, level=1)
+    prose = (value if type(value) is list else [value] for name, value in fields if name.lower() in _PROSE)
+    said = [("", _say(part, line)) for parts in prose for part in parts]
+    others = ((name, value) for name, value in fields if name.lower() not in (_TITLE, *_PROSE))
+    said += ((_say(name, line), text) for name, value in others if (text := _field(value, line)))
+    key = None if title else key_field(said)
+    outline.add_row(row_sentences(said, title), line, "" if key is None else shorten(said[key][0]))
 
 
 _DECODER = json.JSONDecoder(

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from io import StringIO
 from itertools import groupby
 
-from amgn.retrieval.documents.blocks import Block, Outline
+from amgn.retrieval.documents.blocks import Block
+from amgn.retrieval.documents.outline import Outline
 
 _NEVER_WRAPPED = 200  # No editor wraps this wide, so such a file has one paragraph a line.
 _UNDERLINE = re.compile(r"([-=~])\1{2,}\s*")

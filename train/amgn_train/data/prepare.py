@@ -81,7 +81,7 @@ class Preparation:
         self.cache = Cache(recipe.cache_dir)
 
     def key(self, kind: str, *settings: Any) -> str:
-        return f"{kind}-{fingerprint(self.questions.digest, _code(), settings)}"
+        return f"{kind}-{fingerprint(self.questions.digest, self.questions.answer_places, _code(), settings)}"
 
     def pairs(self, tokenizer: Tokenizer) -> Prepared[Any]:
         """Each gold paragraph, and a sample of the distractors."""

@@ -30,7 +30,7 @@ class Questions:
     def __init__(self, sources: str | Sequence[str], limit: int | None, *, unique_ids: bool) -> None:
         self._sources = [DataSource(name) for name in ([sources] if isinstance(sources, str) else sources)]
         self._limit, self._unique_ids = limit, unique_ids
-        digest = hashlib.sha256()
+        digest, places = hashlib.sha256(), hashlib.sha256()
         self._count = self.most_gold = self.yes_no_count = 0
         self.has_unanswerable = False
         self.borrowed: Mapping[int, tuple[Paragraph, ...]] = {}  # What `BorrowingQuestions` add, by position.
@@ -40,6 +40,7 @@ class Questions:
             most_gold, has_facts = 0, False
             for example in self._read(source):
                 digest.update(content(example))
+                places.update(f"{example.labels and example.labels.occurrence},".encode())
                 self._count += 1
                 most_gold = max(most_gold, len(example.distinct(example.gold())))
                 self.yes_no_count += bool(example.labels and is_yes_or_no(example.labels))
@@ -50,6 +51,7 @@ class Questions:
             if has_facts and not most_gold:
                 self.mislabelled.append(str(source))
         self.digest = digest.hexdigest()
+        self.answer_places = places.hexdigest()  # Saved runs do not hold this, and the cache's keys do.
 
     def __len__(self) -> int:
         return self._count
