@@ -71,8 +71,7 @@ def or_not_found(prediction: Prediction, config: ReaderConfig) -> Prediction:
         return prediction
     confidence = calibrated(prediction.no_answer_probability, config.calibration.not_found)
     nothing: dict[str, Any] = {"supporting_facts": (), "evidence": (), "source": None, "chain": ()}
-    closest = replace(prediction, confidence=prediction.confidence * (1 - confidence))
-    return replace(prediction, found=False, answer="", confidence=confidence, closest=closest, **nothing)
+    return replace(prediction, found=False, answer="", confidence=confidence, closest=prediction, **nothing)
 
 
 def sentence_probabilities(nodes: Nodes, support: Tensor) -> dict[tuple[int, int], float]:

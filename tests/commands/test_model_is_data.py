@@ -19,7 +19,7 @@ from amgn import Pipeline
 from amgn.errors import UserError
 from amgn.nn import encoder
 from amgn.saving import checkpoint
-from amgn.saving.locate import STARTER, model_files
+from amgn.saving.locate import model_files
 from amgn.text.mentions import MentionFinder
 from amgn.utils import pretrained
 from amgn_train.recipe import load_recipe
@@ -178,12 +178,12 @@ def test_a_missing_or_damaged_part_is_named(saved, name, damage):
         Pipeline.from_pretrained(saved)
 
 
-def test_checksums_notice_damage_that_leaves_a_file_readable(tmp_path):
-    model = shutil.copytree(STARTER, tmp_path / "model")
+def test_checksums_notice_damage_that_leaves_a_file_readable(train, tmp_path):
+    train("--out", model := tmp_path / "model")
     tokenizer, weights = model / "selector/tokenizer.json", model / "model.safetensors"
     tokenizer.write_bytes(tokenizer.read_bytes().replace(b"\n", b"\r\n"))
     checkpoint.load_config(model)
-    tokenizer.write_bytes(tokenizer.read_bytes().replace(b'"river"', b'"rivet"'))
+    tokenizer.write_bytes(tokenizer.read_bytes().replace(b'"[SEP]"', b'"[SEQ]"'))
     with pytest.raises(UserError, match=r"selector/tokenizer\.json is damaged"):
         checkpoint.load_config(model)
     content = weights.read_bytes()

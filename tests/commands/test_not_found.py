@@ -85,8 +85,8 @@ def test_ask_says_not_found_in_the_terminal_in_json_and_on_the_page(amgn_command
         [],
     )
     closest, forced = said["closest"], json.loads(amgn_command(*asked, "--json", "--no-abstain").stdout)
-    assert forced["found"] and forced["closest"] is None and closest["confidence"] < forced["confidence"]
-    assert all(closest[key] == forced[key] for key in ("answer", "source", "evidence"))
+    assert forced["found"] and forced["closest"] is None
+    assert all(closest[key] == forced[key] for key in ("answer", "confidence", "source", "evidence"))
     for shown in (text, page):
         assert (
             "Closest answer" in shown

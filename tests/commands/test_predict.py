@@ -212,7 +212,9 @@ def test_a_damaged_journal_never_gives_an_answer(stopped, predict):
 
 def test_a_file_is_parsed_once_unless_it_is_large(predict, monkeypatch):
     parse, parsed = predict_file.parse_unlabelled, []
-    monkeypatch.setattr(predict_file, "parse_unlabelled", lambda id, r: parsed.append(id) or parse(id, r))
+    monkeypatch.setattr(
+        predict_file, "parse_unlabelled", lambda id, r, **k: parsed.append(id) or parse(id, r, **k)
+    )
     expected = predict(samples.records())
     assert len(parsed) == 13
     monkeypatch.setattr(predict_file, "_KEPT_CHARS", 2000)

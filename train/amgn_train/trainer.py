@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from amgn.errors import UserError
@@ -54,16 +55,16 @@ class Step(NamedTuple):
 
 
 def _prepare_encoder(model: Trainable, recipe: Recipe, device: torch.device) -> None:
-    """transformers checkpoints its own code for a layer, so our faster layers cannot be had with that."""
     encoder: Any = model.pretrained()[0]
-    if recipe.gradient_checkpointing:
-        # Reentrant checkpoints fail where layers share a tensor, as DeBERTa's do. The other kind compares
-        # shapes by default, and ZeRO-3 has emptied the weights by then.
-        encoder.gradient_checkpointing_enable({"use_reentrant": False, "determinism_check": "none"})
-    elif device.type == "cpu" and not (recipe.pad_lengths or recipe.compile):
+    if device.type == "cpu" and not (recipe.pad_lengths or recipe.compile):
         skip_padding(encoder, first_token_only=model.first_token_only)
     elif not _divides_weights(recipe):
         join_projections(encoder)
+    for layer in encoder.modules() if recipe.gradient_checkpointing else ():
+        if isinstance(layer, GradientCheckpointingLayer):
+            # transformers' own switch would miss our layers. Reentrant checkpoints fail where layers share a
+            # tensor, as DeBERTa's do. The other kind compares shapes, of weights that ZeRO-3 has emptied.
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, determinism_check="none")
 
 
 def _divides_weights(recipe: Recipe) -> bool:
