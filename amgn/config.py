@@ -13,8 +13,7 @@ from pydantic import (
 )
 
 from amgn.utils.plugins import NAME
-from amgn_kernels import MAX_NODES
-from amgn_kernels.edges import MAX_RELATIONS
+from amgn_kernels import MAX_NODES, MAX_RELATIONS
 
 # The upper limits are far above real use. They keep a slip, or a stranger's model, from taking all memory.
 Positive = Annotated[int, Field(ge=1, le=1_000)]

@@ -8,7 +8,7 @@ from amgn.graph import hierarchy, order, paper
 from amgn.graph.nodes import NodeKind
 from amgn.graph.relations import Relation
 from amgn.utils.plugins import Registry, digest_plugin
-from amgn_kernels.edges import MAX_RELATIONS
+from amgn_kernels import MAX_RELATIONS
 
 BASE_KINDS = ("entity", "sentence")  # Every graph has these, first and in this order.
 

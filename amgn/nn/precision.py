@@ -10,8 +10,8 @@ from transformers.activations import GELUActivation
 from amgn.config import EncoderConfig
 from amgn.errors import UserError
 from amgn.nn.packed import BERT_LIKE
-from amgn_kernels.onednn import int8_product, packed_product
-from amgn_kernels.torch_private import map_tensors
+from amgn_kernels.runtime.onednn import int8_product, packed_product
+from amgn_kernels.runtime.torch_private import map_tensors
 
 PRECISIONS = ("auto", "fp32", "bf16", "fp16", "int8")
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}

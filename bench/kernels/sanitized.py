@@ -13,7 +13,7 @@ from amgn_kernels import graph_attention
 from amgn_kernels.backends import refusal
 from amgn_kernels.bench.timing import DEVICE, synchronize
 from amgn_kernels.bench.workloads import Attention, BenchCase, Hop
-from amgn_kernels.ops.graph_attention import Score
+from amgn_kernels.ops.graph_attention.op import Score
 
 CASES = [
     BenchCase(graphs=2, dtype="bfloat16"),

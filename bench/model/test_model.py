@@ -17,7 +17,7 @@ from amgn.readers.amgn.model import AMGNReader
 from amgn_kernels import GroupUpdate
 from amgn_kernels.bench.results import Results
 from amgn_kernels.bench.timing import DEVICE, Run, Timing, interleave, peak_megabytes
-from amgn_kernels.torch_private import map_tensors
+from amgn_kernels.runtime.torch_private import map_tensors
 from amgn_train.data.batches import epoch_batches
 from amgn_train.engines.base import autocast
 from amgn_train.hardware import for_device

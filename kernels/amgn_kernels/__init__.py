@@ -1,15 +1,17 @@
 """Fused graph attention: over edge lists, and over small multi-relation graphs."""
 
 from amgn_kernels.adapters import NotCovered, fuse, fusion_report, register_adapter, unfuse
-from amgn_kernels.backends import MAX_NODES, BackendUnavailable, backend_for, register_backend
-from amgn_kernels.edges import pack_edge_index, pack_edge_types, pack_masks, unpack_edges
+from amgn_kernels.backends import BackendUnavailable, backend_for, register_backend
 from amgn_kernels.layers import GroupUpdate, HopUpdate, RelationAttention
-from amgn_kernels.ops.graph_attention import graph_attention
-from amgn_kernels.ops.hop_update import group_update, hop_update
-from amgn_kernels.ops.relation_attention import attention_weights, relation_attention
+from amgn_kernels.layers.packing import pack_edge_index, pack_edge_types, pack_masks
+from amgn_kernels.ops.bitmask import MAX_NODES, MAX_RELATIONS, unpack_edges
+from amgn_kernels.ops.graph_attention.op import graph_attention
+from amgn_kernels.ops.hop.op import group_update, hop_update
+from amgn_kernels.ops.relation_attention.op import attention_weights, relation_attention
 
 __all__ = [
     "MAX_NODES",
+    "MAX_RELATIONS",
     "BackendUnavailable",
     "GroupUpdate",
     "HopUpdate",

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from amgn_kernels import reference
-from amgn_kernels.ops.hop_update import group_update, hop_update
-from amgn_kernels.ops.relation_attention import relation_attention
-from amgn_kernels.options import Options
+from amgn_kernels.ops.hop.op import group_update, hop_update
+from amgn_kernels.ops.relation_attention.arguments import Options
+from amgn_kernels.ops.relation_attention.op import relation_attention
 
 Op = Callable[..., Tensor]
 Groups = Sequence[Sequence[int]]

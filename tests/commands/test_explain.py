@@ -11,7 +11,7 @@ from hypothesis import given
 from amgn import Collection, Pipeline
 from amgn.data.records import parse_unlabelled
 from amgn.explain.page import render
-from amgn_kernels import layers
+from amgn_kernels.layers import modules as layers
 from tests import samples
 from tests.pages import Page
 

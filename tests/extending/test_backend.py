@@ -16,6 +16,7 @@ def wide(monkeypatch):
     yield backends.load("wide")
     backends.BACKENDS.remove("wide")
     backends.load.cache_clear()
+    backends.kernels.cache_clear()
 
 
 @pytest.mark.parametrize("normalize", ["receiver", "sender"])

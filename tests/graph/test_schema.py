@@ -156,9 +156,8 @@ def test_a_wide_schema_ignores_padding_and_trains_every_weight(wide):
 
 def test_a_wide_schema_runs_on_the_fused_ops(wide, monkeypatch):
     (reader, rows), calls = wide, []
-    for owner, name in ((cpp, "call"), (cpp._attention, "_call")):
-        real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda op, *rest, real=real: calls.append(op) or real(op, *rest))
+    real = cpp.call
+    monkeypatch.setattr(cpp, "call", lambda op, *rest: calls.append(op) or real(op, *rest))
     reader(reader.collate(rows[:2], samples.CPU))
     # The order's own projections, then one call for each of the three planes.
     assert calls == ["amgn_attention_forward", *["amgn_hop_forward"] * 3] * 2

@@ -14,10 +14,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from amgn_kernels.backends import triton as backend
-from amgn_kernels.backends.triton import attention, launch
+from amgn_kernels.backends.triton import launch
 from amgn_kernels.backends.triton.tiles import MANY_NODES, TILES
-from amgn_kernels.options import Options, Update
+from amgn_kernels.ops.hop import triton as hop
+from amgn_kernels.ops.hop.arguments import Update
+from amgn_kernels.ops.relation_attention import triton as attention
+from amgn_kernels.ops.relation_attention.arguments import Options
 
 
 class AbsentGPU:
@@ -77,14 +79,14 @@ def compile_case(op, case, dim, training=True):
         )
         updates = [Update(score, proj, Options((bit, bit + 1), 0.2)) for bit in (0, 2, 4)]
         per_graph = TILES["forward"][case].per_graph
-        _, relu_mask, states = backend.hop_forward(nodes, edges, updates[: 3 if per_graph else 1], training)
+        _, relu_mask, states = hop.hop_forward(nodes, edges, updates[: 3 if per_graph else 1], training)
         if training and dim == 300:  # Only the forward kernel changes its method with D.
-            backend.hop_backward(nodes, relu_mask[:1], states[:0], nodes, edges, updates[:1])
+            hop.hop_backward(nodes, relu_mask[:1], states[:0], nodes, edges, updates[:1])
     else:
         # Values for each relation and dropout need the most memory.
         score, values = torch.zeros(graphs, 2, 2, count), torch.zeros(graphs, 2, 2, count, dim, dtype=dtype)
         inputs = score, score, values, edges, torch.tensor(0), Options((0, 1), 0.2, False, 0.1)
-        backend.attention_backward(backend.attention_forward(*inputs), *inputs)
+        attention.attention_backward(attention.attention_forward(*inputs), *inputs)
     return rows
 
 

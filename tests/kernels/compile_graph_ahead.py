@@ -11,8 +11,8 @@ import torch
 import triton
 
 from amgn_kernels import backends, parity
-from amgn_kernels.backends.triton import graph
 from amgn_kernels.backends.triton.launch import compile_options
+from amgn_kernels.ops.graph_attention import triton as graph
 from tests.kernels.compile_ahead import AbsentGPU, describe
 from tests.kernels.graph_cases import bind, graph_inputs, random_edge_index
 

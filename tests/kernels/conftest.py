@@ -57,7 +57,7 @@ def cuda_on_host(host_library, monkeypatch):
         assert getattr(host_library, function)(ctypes.byref(arguments), None) == 0
 
     monkeypatch.setattr(cuda, "refusal", lambda device, dtype: None)
-    monkeypatch.setattr(cuda._attention, "_call", call)
+    monkeypatch.setattr(cuda, "call", call)
     backends._choose.cache_clear()
     yield Target("cuda", torch.device("cpu"))
     backends._choose.cache_clear()

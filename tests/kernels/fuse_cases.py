@@ -7,7 +7,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from amgn_kernels import fuse, fusion_report
-from amgn_kernels.ops import graph_autograd, relation_attention
+from amgn_kernels.backends import kernels
+from amgn_kernels.ops.graph_attention import autograd
+from amgn_kernels.ops.relation_attention import op
 
 
 def randomize(layer):
@@ -50,11 +52,10 @@ class KernelSpy:
 
     def __init__(self, monkeypatch):
         self.backends = set()
-        module, load = graph_autograd.backend_module, relation_attention.load
-        monkeypatch.setattr(
-            graph_autograd, "backend_module", lambda name: self.backends.add(name) or module(name)
-        )
-        monkeypatch.setattr(relation_attention, "load", lambda name: self.backends.add(name) or load(name))
+        for module in (autograd, op):
+            monkeypatch.setattr(
+                module, "kernels", lambda name, op: self.backends.add(name) or kernels(name, op)
+            )
 
 
 def assert_same(layer, target, *args, compiler=None, **kwargs):

@@ -4,7 +4,12 @@ import ctypes
 import subprocess
 from pathlib import Path
 
-from amgn_kernels.backends import abi, cpp_graph, cpp_layers
+from amgn_kernels.backends import abi
+from amgn_kernels.ops.graph_attention import adjacency
+from amgn_kernels.ops.graph_attention import cpp as graph_cpp
+from amgn_kernels.ops.hop import cpp as hop_cpp
+from amgn_kernels.ops.projection import cpp as projection_cpp
+from amgn_kernels.ops.relation_attention import native
 
 HEADERS = Path(__file__).parents[2] / "csrc"
 PRELUDE = """
@@ -19,7 +24,7 @@ template <class T, class... Fields> constexpr bool takes(long) { return false; }
 """
 STRUCTS = {
     value
-    for module in (abi, cpp_graph, cpp_layers)
+    for module in (abi, adjacency, graph_cpp, hop_cpp, native, projection_cpp)
     for value in vars(module).values()
     if isinstance(value, type) and ctypes.Structure in value.__bases__
 }
@@ -61,6 +66,6 @@ def test_swapped_fields_and_a_field_hidden_in_padding_are_noticed():
     def struct(name, fields):
         return type(name, (ctypes.Structure,), {"_fields_": fields})
 
-    assert "offsetof(Rows, node)" in complaints([struct("Rows", abi.Rows._fields_[::-1])])
-    shorter = struct("Problem", abi.Problem._fields_[:-1])
+    assert "offsetof(Rows, node)" in complaints([struct("Rows", native.Rows._fields_[::-1])])
+    shorter = struct("Problem", native.Problem._fields_[:-1])
     assert "!takes<Problem" in complaints([shorter])

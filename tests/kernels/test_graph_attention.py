@@ -12,9 +12,9 @@ from amgn_kernels import (
     parity,
     reference,
     relation_attention,
-    sorted_edges,
 )
-from amgn_kernels.options import Options
+from amgn_kernels.ops.graph_attention import sorted_edges
+from amgn_kernels.ops.relation_attention.arguments import Options
 from tests.kernels.cases import attention_inputs, random_edges
 from tests.kernels.fuse_cases import KernelSpy
 from tests.kernels.graph_cases import (
@@ -164,8 +164,8 @@ def test_hubs_are_split_and_joined(target, score, terms, monkeypatch):
     edges = 300_000 if score == "additive" else 30_000
     if target.interpreted:
         edges = 100
-        monkeypatch.setattr("amgn_kernels.backends.triton.graph.WINDOW", 3)
-        monkeypatch.setattr("amgn_kernels.backends.triton.graph.MIN_CHUNK", 60)
+        monkeypatch.setattr("amgn_kernels.ops.graph_attention.triton.WINDOW", 3)
+        monkeypatch.setattr("amgn_kernels.ops.graph_attention.triton.MIN_CHUNK", 60)
     nodes = 5 + edges // 100
     check_graph(
         target, with_hubs(nodes, edges), nodes, nodes, score, terms=terms, shared=True, self_loops="replace"
@@ -363,7 +363,7 @@ def test_relation_attention_lists_large_graphs_as_edges(
     count = 513
     if target.interpreted:
         count = 6
-        monkeypatch.setattr("amgn_kernels.ops.relation_attention.MAX_NODES", 5)
+        monkeypatch.setattr("amgn_kernels.ops.relation_attention.op.MAX_NODES", 5)
     inputs = attention_inputs(
         random_edges(2, count, 2 / count), 2, relations, 3, per_relation, device=target.device
     )

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from amgn_kernels import graph_attention, parity
-from amgn_kernels.graph_arguments import GraphOptions, Operands
-from amgn_kernels.ops import fallback
-from amgn_kernels.ops.graph_autograd import gradient_targets
-from amgn_kernels.ops.graph_operator import attention_op, sort_op
+from amgn_kernels.ops.graph_attention.arguments import GraphOptions, Operands
+from amgn_kernels.ops.graph_attention.autograd import gradient_targets
+from amgn_kernels.ops.graph_attention.operator import attention_op, sort_op
+from amgn_kernels.runtime import fallback
 from tests.kernels.cases import needs_gpu
 from tests.kernels.graph_cases import bind, graph_inputs, main_targets, random_edge_index
 

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from amgn_kernels.backends import cpp_layers
-from amgn_kernels.ops import projection
+from amgn_kernels.ops.graph_attention.adjacency import ListedAdjacency
+from amgn_kernels.ops.projection import cpp as native
+from amgn_kernels.ops.projection import op as projection
 
 cpp_targets = pytest.mark.parametrize("backend_name", ["cpp-portable", "cpp-avx2", "cpp-avx512"])
 
@@ -63,8 +64,8 @@ def test_random_projections(target, two_threads):
 def test_project_runs_the_kernel_on_many_rows(use, monkeypatch):
     if projection._instruction_set() == "portable":
         pytest.skip("without wide vectors, torch's product runs")
-    called, call = [], cpp_layers.call
-    monkeypatch.setattr(cpp_layers, "call", lambda name, *args: called.append(name) or call(name, *args))
+    called, call = [], native.call
+    monkeypatch.setattr(native, "call", lambda name, *args: called.append(name) or call(name, *args))
     x, *weights, bias = (
         torch.randn(shape).div(4).requires_grad_() for shape in [(3000, 16), (20, 16), (24, 16), 20]
     )
@@ -91,7 +92,7 @@ def test_random_adjacencies(target, two_threads):
         adj = adj[0] if form == "one" else adj.mT if form == "transposed" else adj
         linked = (adj > 0 if positive_only else adj != 0).expand(graphs, nodes, nodes)
         graph, receiver, sender = linked.nonzero().unbind(1)
-        listed = cpp_layers.ListedAdjacency(adj, graphs, positive_only=positive_only)
+        listed = ListedAdjacency(adj, graphs, positive_only=positive_only)
         assert listed.edges == len(graph)
         assert torch.equal(listed.edge_index(), torch.stack([sender, receiver]) + graph * nodes)
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from amgn_kernels import MAX_NODES, GroupUpdate, HopUpdate, hop_update, parity
-from amgn_kernels.backends.triton import hop as triton_hop
 from amgn_kernels.backends.triton import tiles
+from amgn_kernels.ops.hop import triton as triton_hop
 from tests.kernels.cases import FUSED, Target, check_hop, check_padding, hop_inputs, random_edges
 
 PAPER = (0, 1), (2, 3), (4, 5)

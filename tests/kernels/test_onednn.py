@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from amgn_kernels import onednn, parity
+from amgn_kernels import parity
+from amgn_kernels.runtime import onednn
 
 sizes = st.sampled_from([0, 1, 5, 33])
 

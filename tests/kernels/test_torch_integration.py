@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from amgn_kernels import GroupUpdate, HopUpdate, RelationAttention, group_update, parity
-from amgn_kernels.ops.hop_update import forward_op
-from amgn_kernels.ops.relation_attention import attention_op
-from amgn_kernels.options import Options
+from amgn_kernels.ops.hop.op import forward_op
+from amgn_kernels.ops.relation_attention.arguments import Options
+from amgn_kernels.ops.relation_attention.op import attention_op
 from tests.kernels.cases import attention_inputs, hop_inputs, random_edges, update_inputs
 
 pytestmark = pytest.mark.parametrize("backend_name", ["cpp", "triton", "cuda"])

@@ -3,7 +3,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from amgn_kernels import torch_private
+from amgn_kernels.runtime import torch_private
 
 X = torch.ones(2)
 

@@ -113,8 +113,8 @@ def test_the_output_does_not_depend_on_the_empty_entity_slots():
 
 
 def test_each_hop_runs_on_the_fused_op(monkeypatch):
-    calls, real = [], cpp._attention._call
-    monkeypatch.setattr(cpp._attention, "_call", lambda name, *rest: calls.append(name) or real(name, *rest))
+    calls, real = [], cpp.call
+    monkeypatch.setattr(cpp, "call", lambda name, *rest: calls.append(name) or real(name, *rest))
     reader, _, batch = prepared("Where?")
     reader.loss(reader(batch), batch).sum().backward()
     assert calls == ["amgn_attention_forward"] * 2 + ["amgn_attention_backward"] * 2

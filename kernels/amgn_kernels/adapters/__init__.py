@@ -18,7 +18,7 @@ from amgn_kernels.adapters.common import Forward, NotCovered
 from amgn_kernels.adapters.report import Calls, FusionReport, LayerReport, log
 from amgn_kernels.adapters.unrecognised import looks_like_attention
 from amgn_kernels.backends import check_name
-from amgn_kernels.torch_private import is_transformed
+from amgn_kernels.runtime.torch_private import is_transformed
 
 __all__ = ["NotCovered", "fuse", "fusion_report", "register_adapter", "unfuse"]
 

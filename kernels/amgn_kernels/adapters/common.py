@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from amgn_kernels.backends import choose
-from amgn_kernels.ops import projection
-from amgn_kernels.ops.graph_attention import choose_graph_backend
+from amgn_kernels.ops.graph_attention.op import choose_graph_backend
+from amgn_kernels.ops.projection import op as projection
 
 Forward = Callable[..., Any]  # forward(layer, backend, *the layer's arguments)
 
@@ -27,7 +27,7 @@ def check_features(x: Any, backend: str, ndim: int = 2, *, bitmask: bool = False
         raise NotCovered(f"the features are not a dense floating-point tensor with {ndim} axes")
     if backend == "auto":
         chosen = (
-            choose(backend, x.device, x.dtype, False)
+            choose(backend, x.device, x.dtype)
             if bitmask
             else choose_graph_backend(backend, x.device, x.dtype)
         )

@@ -18,12 +18,13 @@ from amgn_kernels.adapters.common import (
     probing,
 )
 from amgn_kernels.backends import choose
-from amgn_kernels.backends.cpp_layers import ListedAdjacency
-from amgn_kernels.graph_arguments import GraphOptions, Operands
-from amgn_kernels.ops.arguments import cast
-from amgn_kernels.ops.graph_attention import attend, new_seed
-from amgn_kernels.ops.relation_attention import attention_weights, relation_attention
-from amgn_kernels.torch_private import is_traced
+from amgn_kernels.ops.dropout import new_seed
+from amgn_kernels.ops.graph_attention.adjacency import ListedAdjacency
+from amgn_kernels.ops.graph_attention.arguments import GraphOptions, Operands
+from amgn_kernels.ops.graph_attention.op import attend
+from amgn_kernels.ops.relation_attention.op import attention_weights, relation_attention
+from amgn_kernels.runtime.arguments import cast
+from amgn_kernels.runtime.torch_private import is_traced
 
 _FEW_EDGES = 1000  # With no more than this, starting the work costs more than doing it.
 _FEW_NODES = 64  # On a CPU, pyGAT's few operations on this many nodes take less time than a fused call.
@@ -43,7 +44,7 @@ def _listed(
     backend: str, x: Tensor, adj: Tensor, graphs: int, *, positive_only: bool
 ) -> ListedAdjacency | None:
     """The edges, or None where they stay a bitmask: on a GPU or in a trace, their number is not known."""
-    if not (x.is_cpu and adj.is_cpu) or is_traced(adj) or choose(backend, x.device, x.dtype, False) != "cpp":
+    if not (x.is_cpu and adj.is_cpu) or is_traced(adj) or choose(backend, x.device, x.dtype) != "cpp":
         return None
     return ListedAdjacency(adj, graphs, positive_only=positive_only)
 

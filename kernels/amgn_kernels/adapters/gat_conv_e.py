@@ -23,11 +23,11 @@ from amgn_kernels.adapters.common import (
     probing,
 )
 from amgn_kernels.adapters.message_passing import check_aggregation, check_call, plain
-from amgn_kernels.graph_arguments import GraphOptions, Operands
-from amgn_kernels.graph_reference import with_self_loops
-from amgn_kernels.ops.arguments import cast
-from amgn_kernels.ops.graph_attention import attend
-from amgn_kernels.ops.projection import project
+from amgn_kernels.ops.graph_attention.arguments import GraphOptions, Operands
+from amgn_kernels.ops.graph_attention.op import attend
+from amgn_kernels.ops.graph_attention.reference import with_self_loops
+from amgn_kernels.ops.projection.op import project
+from amgn_kernels.runtime.arguments import cast
 
 _PARAMETERS = ["x", "edge_index", "edge_type", "node_type", "node_feature_extra", "return_attention_weights"]
 _ROW_WISE = (nn.Linear, nn.BatchNorm1d, nn.ReLU, nn.GELU, nn.LayerNorm)

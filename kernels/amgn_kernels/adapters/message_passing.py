@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from amgn_kernels.adapters.common import NotCovered
-from amgn_kernels.ops.graph_checks import INDEX_DTYPES
+from amgn_kernels.ops.graph_attention.checks import INDEX_DTYPES
 
 _HOOKS = [
     f"_{step}_forward_{when}hooks"

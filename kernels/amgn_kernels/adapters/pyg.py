@@ -24,10 +24,11 @@ from amgn_kernels.adapters.message_passing import (
     wants_weights,
 )
 from amgn_kernels.adapters.rgat import rgat
-from amgn_kernels.graph_arguments import GraphOptions, Operands
-from amgn_kernels.graph_reference import drop_weights
-from amgn_kernels.ops.arguments import cast
-from amgn_kernels.ops.graph_attention import attend, new_seed
+from amgn_kernels.ops.dropout import new_seed
+from amgn_kernels.ops.graph_attention.arguments import GraphOptions, Operands
+from amgn_kernels.ops.graph_attention.op import attend
+from amgn_kernels.ops.graph_attention.reference import drop_weights
+from amgn_kernels.runtime.arguments import cast
 
 _METHODS = ("forward", "message", "edge_update", "aggregate", "update", "message_and_aggregate")
 _GENERATED = ("propagate", "edge_updater")  # PyG writes these for each subclass that does not have its own.

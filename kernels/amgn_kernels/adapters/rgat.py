@@ -15,9 +15,10 @@ from amgn_kernels.adapters.common import (
     linear,
 )
 from amgn_kernels.adapters.message_passing import check_call, edge_features, plain, wants_weights
-from amgn_kernels.graph_arguments import GraphOptions, Operands
-from amgn_kernels.ops.arguments import cast
-from amgn_kernels.ops.graph_attention import attend, new_seed
+from amgn_kernels.ops.dropout import new_seed
+from amgn_kernels.ops.graph_attention.arguments import GraphOptions, Operands
+from amgn_kernels.ops.graph_attention.op import attend
+from amgn_kernels.runtime.arguments import cast
 
 _FEW_VALUES = 1 << 16  # This many unused numbers are too few to matter for memory.
 _FEW_PRODUCTS = 1 << 25  # This many products on unused pairs cost less than finding the used ones.

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from amgn_kernels.adapters.common import Forward, NotCovered, agrees, check_features, linear, probing
-from amgn_kernels.edges import MAX_RELATIONS, type_bits
-from amgn_kernels.ops.relation_attention import relation_attention
-from amgn_kernels.torch_private import assert_async
+from amgn_kernels.ops.bitmask import MAX_RELATIONS, type_bits
+from amgn_kernels.ops.relation_attention.op import relation_attention
+from amgn_kernels.runtime.torch_private import assert_async
 
 # Each project's parameters, and which of them scales the values.
 _MASK_OF = {

@@ -1,4 +1,4 @@
-"""Choosing a backend. `protocol` says what one provides, and the built-in ones are imported on first use."""
+"""Choosing a backend, and loading its libraries. Its kernels lie in each op's folder."""
 
 import importlib
 import importlib.util
@@ -8,33 +8,37 @@ from typing import Any
 
 import torch
 
-from amgn_kernels.backends.protocol import Backend
-
-MAX_NODES = 512
 BACKENDS = ["triton", "cuda", "cpp", "reference"]
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # Their positions are the C ABI's codes.
 
+# Each op, and what the names of its two functions in a backend start with.
+_PREFIXES = {"relation_attention": "attention", "hop": "hop", "graph_attention": "graph"}
 _FASTEST_FIRST = {"cuda": ("triton", "cuda"), "cpu": ("cpp",)}
-_registered: dict[str, Backend] = {}
+_registered: dict[str, Any] = {}
 
 
 class BackendUnavailable(RuntimeError):
     """A named backend cannot run these inputs."""
 
 
-def register_backend(name: str, backend: Backend) -> None:
-    """Add a backend to `relation_attention`, `group_update` and `hop_update`.
+def register_backend(name: str, backend: Any) -> None:
+    """Add a backend to any of the ops.
 
     Args:
         name: What `backend=` calls it. "auto" never chooses it.
-        backend: A module or an object with the functions of `protocol.Backend`, or of `HopBackend`.
+        backend: A module or an object with the functions of one or more protocols in `ops/protocol.py`.
     """
     if name in ("auto", *BACKENDS):
         raise ValueError(f"there is already a backend named {name!r}")
-    if not isinstance(backend, Backend):
-        raise TypeError("a backend needs refusal, attention_forward and attention_backward")
+    if not hasattr(backend, "refusal") or not any(_provides(backend, op) for op in _PREFIXES):
+        pairs = ", or ".join(f"{prefix}_forward and {prefix}_backward" for prefix in _PREFIXES.values())
+        raise TypeError(f"a backend needs refusal, with {pairs}")
     _registered[name] = backend
     BACKENDS.insert(-1, name)
+
+
+def _provides(backend: Any, op: str) -> bool:
+    return all(hasattr(backend, f"{_PREFIXES[op]}_{way}") for way in ("forward", "backward"))
 
 
 @cache
@@ -42,10 +46,25 @@ def load(name: str) -> Any:
     return _registered[name] if name in _registered else importlib.import_module(f"{__name__}.{name}")
 
 
+@cache
+def kernels(name: str, op: str) -> Any:
+    """The module or object that has this backend's functions for the op, or None if it has none."""
+    if name in _registered:
+        return _registered[name] if _provides(_registered[name], op) else None
+    module = f"amgn_kernels.ops.{op}.{name}"
+    return importlib.import_module(module) if importlib.util.find_spec(module) else None
+
+
 @torch.compiler.assume_constant_result
-def fuses_hops(name: str) -> bool:
-    """Whether the backend is a `HopBackend`."""
-    return hasattr(load(name), "hop_forward")
+def serves(name: str, op: str) -> bool:
+    """Whether the backend has kernels for the op."""
+    return kernels(name, op) is not None
+
+
+def require(name: str, op: str) -> None:
+    """Raise BackendUnavailable unless the backend has kernels for the op."""
+    if not serves(name, op):
+        raise BackendUnavailable(f"the {name} backend has no {op}; on a GPU, use triton")
 
 
 def check_name(name: str) -> None:
@@ -65,15 +84,13 @@ def refusal(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 @cache
-def _choose(name: str, device: torch.device, dtype: torch.dtype, too_large: bool) -> str:
+def _choose(name: str, device: torch.device, dtype: torch.dtype) -> str:
     check_name(name)
     if name != "auto":
-        if too_large and name != "reference":
-            raise BackendUnavailable(f"the {name} backend takes at most {MAX_NODES} nodes a graph")
         if reason := refusal(name, device, dtype):
             raise BackendUnavailable(f"the {name} backend cannot run: {reason}")
         return name
-    if too_large or dtype not in DTYPES:
+    if dtype not in DTYPES:
         return "reference"
     reasons = []
     for candidate in _FASTEST_FIRST.get(device.type, ()):
@@ -88,11 +105,11 @@ def _choose(name: str, device: torch.device, dtype: torch.dtype, too_large: bool
 
 
 @torch.compiler.assume_constant_result
-def choose(name: str, device: torch.device, dtype: torch.dtype, too_large: bool) -> str:
+def choose(name: str, device: torch.device, dtype: torch.dtype) -> str:
     """The backend that runs. torch.compile decides this once, and does not trace it."""
-    return _choose(name, device, dtype, too_large)
+    return _choose(name, device, dtype)
 
 
 def backend_for(device: torch.device | str, dtype: torch.dtype) -> str:
-    """What `backend="auto"` runs on graphs of up to `MAX_NODES` nodes."""
-    return choose("auto", torch.device(device), dtype, False)
+    """What `backend="auto"` runs on tensors of this device and dtype."""
+    return choose("auto", torch.device(device), dtype)

@@ -1,17 +1,9 @@
-"""The structs of csrc/abi.h, and the attention calls that the C++ and CUDA libraries share."""
+"""Opening the C++ and CUDA libraries, and mirroring their structs."""
 
 import ctypes
-from collections.abc import Callable
-from ctypes import Structure, c_float, c_int32, c_int64, c_uint32, c_void_p
+from ctypes import Structure, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
-
-import torch
-from torch import Tensor
-
-from amgn_kernels.backends import DTYPES
-from amgn_kernels.buffers import new_attention_grads, new_attention_output, row_strides, unit_stride
-from amgn_kernels.options import Options
 
 LIBRARIES = Path(__file__).parent
 
@@ -20,129 +12,10 @@ def fields(*groups: tuple[str, Any]) -> list[tuple[str, Any]]:
     return [(name, kind) for names, kind in groups for name in names.split()]
 
 
-class Problem(Structure):
-    _fields_ = fields(
-        ("edges", c_void_p),
-        ("graphs nodes dim relations packed_relations dtype", c_int32),
-        ("slope", c_float),
-    )
-
-
-class Group(Structure):
-    _fields_ = fields(
-        ("problem", Problem), ("score_weight proj_weight grad_score_weight grad_proj_weight", c_void_p)
-    )
-
-
-class Hop(Structure):
-    _fields_ = fields(
-        ("groups", ctypes.POINTER(Group)),
-        ("updates", c_int32),
-        ("nodes out relu_mask states grad_nodes", c_void_p),
-    )
-
-
-class Rows(Structure):
-    _fields_ = fields(("data", c_void_p), ("graph head relation node", c_int64))
-
-
-class Attention(Structure):
-    _fields_ = fields(
-        ("problem", Problem),
-        ("heads value_planes by_sender", c_int32),
-        ("drop_threshold", c_uint32),
-        ("keep_scale", c_float),
-        ("seed receiver_score sender_score", c_void_p),
-        ("values out grad_values", Rows),
-        ("grad_receiver_score grad_sender_score statistics", c_void_p),
-    )
-
-
 def open_library(name: str) -> ctypes.CDLL:
     """Raises OSError if it was not built, or cannot be loaded."""
     return ctypes.CDLL(str(LIBRARIES / f"libamgn_{name}.so"))
 
 
-def problem(edges: Tensor, features: Tensor, options: Options) -> Problem:
-    return Problem(
-        edges.data_ptr(),
-        *edges.shape[:2],
-        features.shape[-1],
-        len(options.relations),
-        options.packed_relations,
-        DTYPES.index(features.dtype),
-        options.slope,
-    )
-
-
-def _rows(tensor: Tensor) -> Rows:
-    return Rows(tensor.data_ptr(), *row_strides(tensor))
-
-
-class NativeAttention:
-    """relation_attention on `call(function name, arguments, device)`."""
-
-    def __init__(self, call: Callable[[str, Structure, torch.device], None], *, statistics: bool) -> None:
-        self._call, self._statistics = call, statistics
-
-    def forward(
-        self,
-        receiver: Tensor,
-        sender: Tensor,
-        values: Tensor,
-        edges: Tensor,
-        seed: Tensor | None,
-        options: Options,
-    ) -> Tensor:
-        out = new_attention_output(values)
-        self._run("amgn_attention_forward", receiver, sender, values, edges, seed, options, out=_rows(out))
-        return out
-
-    def backward(
-        self, grad: Tensor, receiver: Tensor, sender: Tensor, values: Tensor, *rest: Any
-    ) -> tuple[Tensor, ...]:
-        grad = unit_stride(grad)
-        grads = new_attention_grads(receiver, values)
-        self._run(
-            "amgn_attention_backward",
-            receiver,
-            sender,
-            values,
-            *rest,
-            out=_rows(grad),
-            grad_receiver_score=grads[0].data_ptr(),
-            grad_sender_score=grads[1].data_ptr(),
-            grad_values=_rows(grads[2]),
-        )
-        return grads
-
-    def _run(
-        self,
-        function: str,
-        receiver: Tensor,
-        sender: Tensor,
-        values: Tensor,
-        edges: Tensor,
-        seed: Tensor | None,
-        options: Options,
-        **outputs: Any,
-    ) -> None:
-        receiver, sender, edges = receiver.contiguous(), sender.contiguous(), edges.contiguous()
-        values = unit_stride(values)
-        graphs, heads, relations, nodes = receiver.shape
-        statistics = receiver.new_empty(3 * self._statistics, graphs, heads, nodes)
-        arguments = Attention(
-            problem=problem(edges, values, options),
-            heads=heads,
-            value_planes=relations if values.ndim == 5 else 1,
-            by_sender=options.by_sender,
-            drop_threshold=options.drop_threshold,
-            keep_scale=options.keep_scale,
-            seed=None if seed is None else seed.data_ptr(),
-            receiver_score=receiver.data_ptr(),
-            sender_score=sender.data_ptr(),
-            values=_rows(values),
-            statistics=statistics.data_ptr(),
-            **outputs,
-        )
-        self._call(function, arguments, values.device)
+class Matrix(Structure):
+    _fields_ = fields(("data", c_void_p), ("stride", c_int64))

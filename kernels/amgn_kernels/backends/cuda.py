@@ -31,12 +31,8 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     return f"the driver cannot load it: {_text(status)}" if status else None
 
 
-def _call(function: str, arguments: ctypes.Structure, device: torch.device) -> None:
+def call(function: str, arguments: ctypes.Structure, device: torch.device) -> None:
     with torch.cuda.device(device):
         stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
         if status := getattr(_library(), function)(ctypes.byref(arguments), stream):
             raise RuntimeError(f"{function} failed to launch: {_text(status)}")
-
-
-_attention = abi.NativeAttention(_call, statistics=True)
-attention_forward, attention_backward = _attention.forward, _attention.backward

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from amgn_kernels.edges import pack_masks, unpack_edges
+from amgn_kernels.layers.packing import pack_masks
+from amgn_kernels.ops.bitmask import unpack_edges
 from amgn_kernels.parity import Groups, Op, in_turn
 
 SLOPE = 0.2

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from amgn_kernels.edges import pack_masks
+from amgn_kernels.layers.packing import pack_masks
 
 PAPER_NODES = 110
 GROUPS = ((0, 1), (2, 3), (4, 5))  # Entity to entity, entity to sentence, and sentence to sentence.

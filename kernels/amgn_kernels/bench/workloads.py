@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from amgn_kernels import onednn, parity
+from amgn_kernels import parity
 from amgn_kernels.bench.baselines import ATTENTION_BASELINES, HOP_BASELINES
 from amgn_kernels.bench.graphs import GROUPS, PAPER_NODES, fill, generate
 from amgn_kernels.bench.timing import DEVICE, Run
-from amgn_kernels.edges import unpack_edges
-from amgn_kernels.ops.relation_attention import relation_attention
+from amgn_kernels.ops.bitmask import unpack_edges
+from amgn_kernels.ops.relation_attention.op import relation_attention
 from amgn_kernels.parity import Op
+from amgn_kernels.runtime import onednn
 
 Maker = Callable[[Tensor, Any], Op]  # From the edges, and the groups or the relations.
 

@@ -1,1 +1,1 @@
-"""One module for each op: it checks the arguments, chooses a backend, and registers the operator."""
+"""A folder for each op, with its checks, its reference and its kernels for each backend side by side."""

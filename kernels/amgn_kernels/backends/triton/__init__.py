@@ -5,11 +5,7 @@ import subprocess
 import torch
 import triton
 
-from amgn_kernels.backends.triton.attention import attention_backward, attention_forward
-from amgn_kernels.backends.triton.hop import hop_backward, hop_forward
 from amgn_kernels.backends.triton.launch import INTERPRETED
-
-__all__ = ["attention_backward", "attention_forward", "hop_backward", "hop_forward", "refusal"]
 
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:

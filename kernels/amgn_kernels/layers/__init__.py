@@ -1,0 +1,13 @@
+"""Modules that own their weights, and the packers that make their edges."""
+
+from amgn_kernels.layers.modules import GroupUpdate, HopUpdate, RelationAttention
+from amgn_kernels.layers.packing import pack_edge_index, pack_edge_types, pack_masks
+
+__all__ = [
+    "GroupUpdate",
+    "HopUpdate",
+    "RelationAttention",
+    "pack_edge_index",
+    "pack_edge_types",
+    "pack_masks",
+]

@@ -1,0 +1,189 @@
+"""The ops as modules that own their weights."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from amgn_kernels.ops.bitmask import MAX_RELATIONS
+from amgn_kernels.ops.graph_attention.op import Normalize
+from amgn_kernels.ops.hop.op import group_update, hop_update
+from amgn_kernels.ops.hop.reference import node_scores
+from amgn_kernels.ops.relation_attention.op import attention_weights, relation_attention
+
+
+def _uniform(*shape: int) -> nn.Parameter:
+    """As nn.Linear starts, with the last axis as its input."""
+    bound = shape[-1] ** -0.5
+    return nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
+
+
+class GroupUpdate(nn.Module):
+    """`group_update` over the bits `relations`. With `project=False` the projection is the identity."""
+
+    def __init__(
+        self,
+        dim: int,
+        relations: Sequence[int],
+        *,
+        negative_slope: float = 0.2,
+        project: bool = True,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        self.relations, self.negative_slope, self.backend = tuple(relations), negative_slope, backend
+        self.score_weight = _uniform(len(self.relations), 2, dim)
+        self.proj_weight: Tensor
+        if project:
+            self.proj_weight = _uniform(dim, dim)
+        else:
+            self.register_buffer("proj_weight", torch.eye(dim), persistent=False)
+
+    def forward(self, nodes: Tensor, edges: Tensor) -> Tensor:
+        """Update the nodes along this group.
+
+        Args:
+            nodes: (B, N, D).
+            edges: (B, N, N) uint8, the relation bitmask.
+
+        Returns:
+            (B, N, D).
+        """
+        return group_update(
+            nodes,
+            edges,
+            self.score_weight,
+            self.proj_weight,
+            relations=self.relations,
+            negative_slope=self.negative_slope,
+            backend=self.backend,
+        )
+
+    def attention_weights(self, nodes: Tensor, edges: Tensor) -> Tensor:
+        """The weights that `forward` gives the links of these inputs: (B, R, N, N), receiver then sender."""
+        scores = node_scores(nodes, self.score_weight.to(nodes.dtype))
+        return attention_weights(
+            *scores, edges, negative_slope=self.negative_slope, relations=self.relations
+        )[:, 0]
+
+    def extra_repr(self) -> str:
+        return f"{self.score_weight.shape[-1]}, relations={self.relations}, backend={self.backend!r}"
+
+
+class HopUpdate(nn.ModuleDict):
+    """`hop_update` with the weights of some named `GroupUpdate` modules, in their order.
+
+    They must have the same slope and backend, because they run as one op.
+    """
+
+    def __init__(self, updates: Mapping[str, GroupUpdate]) -> None:
+        super().__init__(updates)
+
+    def _updates(self) -> list[GroupUpdate]:
+        return list(self.values())  # type: ignore[arg-type]
+
+    def forward(self, nodes: Tensor, edges: Tensor) -> Tensor:
+        """Update the nodes along each group in turn.
+
+        Args:
+            nodes: (B, N, D).
+            edges: (B, N, N) uint8, the relation bitmask.
+
+        Returns:
+            (B, N, D).
+        """
+        updates = self._updates()
+        settings = {(update.negative_slope, update.backend) for update in updates}
+        if len(settings) != 1:
+            raise ValueError(f"a hop needs updates with one slope and one backend, got {sorted(settings)}")
+        return hop_update(
+            nodes,
+            edges,
+            [update.score_weight for update in updates],
+            [update.proj_weight for update in updates],
+            groups=[update.relations for update in updates],
+            negative_slope=updates[0].negative_slope,
+            backend=updates[0].backend,
+        )
+
+    def attention_weights(self, nodes: Tensor, edges: Tensor) -> dict[str, Tensor]:
+        """The weights that `forward` gives the links, by update: (B, R, N, N), receiver then sender."""
+        updates, states = self._updates(), [nodes]
+        for update in updates[:-1]:
+            states.append(update(states[-1], edges))
+        return {
+            name: update.attention_weights(state, edges)
+            for name, update, state in zip(self, updates, states, strict=True)
+        }
+
+
+class RelationAttention(nn.Module):
+    """Multi-head graph attention over the first `num_relations` bits, with the heads concatenated.
+
+    Nodes are projected to `heads` x `head_dim` values, by one matrix or by one a relation. Each head
+    scores its own values.
+    """
+
+    def __init__(
+        self,
+        in_dim: int,
+        head_dim: int,
+        *,
+        heads: int = 1,
+        num_relations: int = 1,
+        per_relation_values: bool = False,
+        normalize: Normalize = "receiver",
+        negative_slope: float = 0.2,
+        dropout: float = 0.0,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        if not 1 <= num_relations <= MAX_RELATIONS:
+            raise ValueError(f"num_relations must lie in 1..{MAX_RELATIONS}, got {num_relations}")
+        self.normalize, self.negative_slope, self.dropout, self.backend = (
+            normalize,
+            negative_slope,
+            dropout,
+            backend,
+        )
+        self.value_weight = _uniform(num_relations if per_relation_values else 1, heads, head_dim, in_dim)
+        self.score_weight = _uniform(2, heads, num_relations, head_dim)
+
+    def _scores(self, nodes: Tensor) -> Tensor:
+        """Receiver and sender scores, (2, B, H, R, N). Folding the weights saves a pass over the values."""
+        value_weight = self.value_weight.expand(self.score_weight.shape[2], -1, -1, -1)
+        return torch.einsum(
+            "bni,shri->sbhrn", nodes, torch.einsum("shrd,rhdi->shri", self.score_weight, value_weight)
+        )
+
+    def forward(self, nodes: Tensor, edges: Tensor) -> Tensor:
+        """Attend over each node's incoming links.
+
+        Args:
+            nodes: (B, N, in_dim).
+            edges: (B, N, N) uint8, the relation bitmask.
+
+        Returns:
+            (B, N, heads * head_dim).
+        """
+        values = nodes @ self.value_weight.flatten(0, 2).T
+        values = values.unflatten(-1, self.value_weight.shape[:3]).transpose(1, 3).squeeze(2)
+        receiver, sender = self._scores(nodes)
+        out = relation_attention(
+            receiver,
+            sender,
+            values,
+            edges,
+            normalize=self.normalize,
+            negative_slope=self.negative_slope,
+            dropout=self.dropout if self.training else 0.0,
+            backend=self.backend,
+        )
+        return out.transpose(1, 2).flatten(2)
+
+    def attention_weights(self, nodes: Tensor, edges: Tensor) -> Tensor:
+        """The weights that `forward` gives the links before dropout: (B, H, R, N, N), receiver first."""
+        receiver, sender = self._scores(nodes)
+        return attention_weights(
+            receiver, sender, edges, normalize=self.normalize, negative_slope=self.negative_slope
+        )

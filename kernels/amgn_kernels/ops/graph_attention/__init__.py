@@ -1,0 +1,1 @@
+"""Multi-head attention over a list of edges."""

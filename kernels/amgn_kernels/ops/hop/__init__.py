@@ -1,0 +1,1 @@
+"""AMGN's asynchronous update: one group of relations after another."""

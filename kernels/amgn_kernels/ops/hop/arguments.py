@@ -1,0 +1,28 @@
+"""The arguments and results of a hop, as its backends take and give them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from amgn_kernels.ops.relation_attention.arguments import Options
+
+
+class Update(NamedTuple):
+    """One update of a hop."""
+
+    score: Tensor  # (R, 2, D)
+    proj: Tensor  # (D, D)
+    options: Options
+
+
+def new_hop_outputs(nodes: Tensor, updates: int, training: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, and what the backward pass of G updates needs, which is empty for inference.
+
+    `relu_mask` has G planes with a byte for each unit, and `states` G - 1 planes with the input of each
+    update after the first. A plane is a flat (B, N, D), padded so that the next starts at a multiple of 16
+    bytes. Only the rows that have an edge in that update are sure to be written.
+    """
+    plane = (nodes.numel() + 15) // 16 * 16
+    relu_mask = nodes.new_empty(updates if training else 0, plane, dtype=torch.uint8)
+    return nodes.new_empty(nodes.shape), relu_mask, nodes.new_empty(updates - 1 if training else 0, plane)

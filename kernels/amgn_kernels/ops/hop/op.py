@@ -1,0 +1,204 @@
+"""`hop_update` and `group_update`: their checks, their choice of backend, and their operator."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amgn_kernels.backends import choose, kernels, require, serves
+from amgn_kernels.ops.bitmask import check_edges, check_relations
+from amgn_kernels.ops.hop import reference
+from amgn_kernels.ops.hop.arguments import Update, new_hop_outputs
+from amgn_kernels.ops.relation_attention.arguments import Options
+from amgn_kernels.ops.relation_attention.op import attention_op
+from amgn_kernels.runtime.arguments import cast, check_shape, common_device, compute_dtype, no_autocast
+from amgn_kernels.runtime.library import define, first_order_only
+from amgn_kernels.runtime.torch_private import is_traced
+
+
+def hop_update(
+    nodes: Tensor,
+    edges: Tensor,
+    score_weights: Sequence[Tensor],
+    proj_weights: Sequence[Tensor],
+    *,
+    groups: Sequence[Sequence[int]],
+    negative_slope: float = 0.2,
+    backend: str = "auto",
+) -> Tensor:
+    """Apply `group_update` for each group in turn, as one op (AMGN Eq. 7-12).
+
+    Args:
+        nodes: (B, N, D), for B graphs of N nodes with D features.
+        edges: (B, N, N) uint8. Bit r of [b, i, j] is set when i receives from j through relation r.
+        score_weights: one (R, 2, D) tensor for each group of R relations.
+        proj_weights: one (D, D) tensor for each group.
+        groups: the bit numbers of each update's relations, in the order of the updates.
+
+    Returns:
+        (B, N, D), in the dtype of `nodes` or of autocast.
+    """
+    if not len(groups) == len(score_weights) == len(proj_weights) > 0:
+        raise ValueError(
+            "groups, score_weights and proj_weights must each have one entry for every update, and at "
+            f"least one, got {len(groups)}, {len(score_weights)} and {len(proj_weights)}"
+        )
+    if nodes.ndim != 3:
+        raise ValueError(f"nodes must have shape (B, N, D), got {tuple(nodes.shape)}")
+    graphs, count, dim = nodes.shape
+    check_edges(edges, graphs, count)
+    device = common_device(nodes, edges, *score_weights, *proj_weights)
+    dtype = compute_dtype("nodes", nodes)
+    nodes, updates = cast(nodes, dtype), []
+    for group, score, proj in zip(groups, score_weights, proj_weights, strict=True):
+        if isinstance(group, int):
+            raise ValueError(f"groups must hold a sequence of bit numbers for each update, got {groups}")
+        relations = tuple(group)
+        check_relations(relations)
+        check_shape("score_weight", score, (len(relations), 2, dim))
+        check_shape("proj_weight", proj, (dim, dim))
+        options = Options(relations, float(negative_slope))
+        updates.append(Update(cast(score, dtype), cast(proj, dtype), options))
+
+    backend = choose(backend, device, dtype)
+    if backend == "reference" or not nodes.numel():
+        aggregate = reference.aggregate
+    elif serves(backend, "hop"):
+        return _run(nodes, edges, updates, backend)
+    else:
+        require(backend, "relation_attention")
+        aggregate = partial(_aggregate, backend)
+    with no_autocast(device):
+        for update in updates:
+            nodes = reference.group_update(nodes, edges, *update, aggregate)
+    return nodes
+
+
+def group_update(
+    nodes: Tensor,
+    edges: Tensor,
+    score_weight: Tensor,
+    proj_weight: Tensor,
+    *,
+    relations: Sequence[int],
+    negative_slope: float = 0.2,
+    backend: str = "auto",
+) -> Tensor:
+    """Update nodes along one group of relations (AMGN Eq. 7-9).
+
+        e[r,i,j] = LeakyReLU(score_weight[r,0] . nodes[i] + score_weight[r,1] . nodes[j])
+        out[i] = nodes[i] + ReLU(proj_weight @ sum over links (r, j) of softmax_i(e) * nodes[j])
+
+    Args:
+        nodes: (B, N, D), for B graphs of N nodes with D features.
+        edges: (B, N, N) uint8. Bit r of [b, i, j] is set when i receives from j through relation r.
+        score_weight: (R, 2, D), for the receiver and then the sender.
+        proj_weight: (D, D), as in nn.Linear.
+        relations: the R bit numbers of this group. Other bits are ignored.
+
+    Returns:
+        (B, N, D), in the dtype of `nodes` or of autocast. A node with no edge in the group is unchanged.
+    """
+    weights = (score_weight,), (proj_weight,)
+    return hop_update(
+        nodes, edges, *weights, groups=(relations,), negative_slope=negative_slope, backend=backend
+    )
+
+
+def _aggregate(backend: str, nodes: Tensor, edges: Tensor, score_weight: Tensor, options: Options) -> Tensor:
+    """For a backend whose kernel is the attention alone. torch does the projections."""
+    scores = reference.node_scores(nodes.float(), score_weight.float())
+    return attention_op(*scores, nodes[:, None], edges, None, *options, backend)[:, 0]
+
+
+def _run(nodes: Tensor, edges: Tensor, updates: list[Update], backend: str) -> Tensor:
+    scores, projs = [update.score for update in updates], [update.proj for update in updates]
+    training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (nodes, *scores, *projs))
+    if is_traced(nodes):
+        relations = [bit for update in updates for bit in update.options.relations]
+        return forward_op(
+            nodes, edges, scores, projs, relations, updates[0].options.slope, backend, training
+        )[0]
+    if training:
+        return _EagerHop.apply(kernels(backend, "hop"), updates, edges, nodes, *scores, *projs)
+    return kernels(backend, "hop").hop_forward(nodes, edges, updates, False)[0]
+
+
+class _EagerHop(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: Any, updates: list[Update], edges: Tensor, *inputs: Tensor) -> Tensor:
+        out, *saved = backend.hop_forward(inputs[0], edges, updates, True)
+        ctx.backend, ctx.options = backend, [update.options for update in updates]
+        ctx.save_for_backward(*saved, edges, *inputs)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        first_order_only()
+        relu_mask, states, edges, nodes, *weights = ctx.saved_tensors
+        updates = list(map(Update, weights, weights[len(ctx.options) :], ctx.options))
+        grad_nodes, scores, projs = ctx.backend.hop_backward(grad, relu_mask, states, nodes, edges, updates)
+        return None, None, None, grad_nodes, *scores, *projs
+
+
+def _updates(scores: list[Tensor], projs: list[Tensor], relations: list[int], slope: float) -> list[Update]:
+    """A schema has no nested lists, so the operators take the groups' bits end to end."""
+    bits = iter(relations)
+    options = (Options(tuple(islice(bits, len(score))), slope) for score in scores)
+    return list(map(Update, scores, projs, options))
+
+
+def _forward(nodes: Tensor, edges: Tensor, *rest: Any) -> Any:
+    *updates, backend, training = rest
+    return kernels(backend, "hop").hop_forward(nodes, edges, _updates(*updates), training)
+
+
+def _backward(*args: Any) -> Any:
+    return kernels(args[-1], "hop").hop_backward(*args[:5], _updates(*args[5:-1]))
+
+
+def _fake_backward(*args: Any) -> Any:
+    nodes, _, scores, projs = args[3:7]
+    return nodes.new_empty(nodes.shape), *([w.new_empty(w.shape) for w in some] for some in (scores, projs))
+
+
+_INPUTS = (
+    "Tensor nodes, Tensor edges, Tensor[] score_weights, Tensor[] proj_weights, int[] relations, "
+    "float slope, str backend"
+)
+forward_op = define(
+    "hop_update",
+    f"({_INPUTS}, bool training) -> (Tensor, Tensor, Tensor)",
+    _forward,
+    lambda nodes, edges, scores, *rest: new_hop_outputs(nodes, len(scores), rest[-1]),
+)
+backward_op = define(
+    "hop_update_backward",
+    f"(Tensor grad, Tensor relu_mask, Tensor states, {_INPUTS}) -> (Tensor, Tensor[], Tensor[])",
+    _backward,
+    _fake_backward,
+)
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    nodes, edges, scores, projs, *ctx.options, training = inputs
+    if not training:
+        raise ValueError("amgn::hop_update needs training=True when its inputs require gradients")
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output[1:], nodes, edges, *scores, *projs)
+
+
+def _gradients(ctx: Any, grad: Tensor, *_: None) -> tuple[Any, ...]:
+    first_order_only()
+    relu_mask, states, nodes, edges, *weights = ctx.saved_tensors
+    half = len(weights) // 2
+    inputs = nodes, edges, weights[:half], weights[half:], *ctx.options
+    grad_nodes, scores, projs = backward_op(grad, relu_mask, states, *inputs)
+    return grad_nodes, None, scores, projs, None, None, None, None
+
+
+torch.library.register_autograd(forward_op, _gradients, setup_context=_save)

@@ -1,0 +1,1 @@
+"""The linear layers in front of an attention op. On sparse graphs they are most of a layer's time."""

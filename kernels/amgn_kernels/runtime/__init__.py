@@ -1,0 +1,1 @@
+"""What every op needs from torch: operators, casts, fallbacks, and its private calls."""
