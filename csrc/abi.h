@@ -1,4 +1,4 @@
-// The C ABI of the CPU and CUDA libraries. amgn_kernels/backends/abi.py mirrors these structs.
+// The C ABI of the CPU and CUDA libraries. The folders of amgn_kernels/ops mirror these structs.
 #pragma once
 
 #include <cstdint>
@@ -39,7 +39,7 @@ struct Group {
   float *grad_score_weight, *grad_proj_weight;
 };
 
-// G updates of the same graphs, in turn. All tensors are contiguous.
+// G updates of the same graphs, in turn, for the C++ backend. All tensors are contiguous.
 struct Hop {
   const Group* groups;
   int32_t updates;
@@ -56,6 +56,37 @@ struct Hop {
     const int64_t size = int64_t(problem().nodes) * problem().dim, plane = (problem().graphs * size + 15) / 16 * 16;
     return update * plane + graph * size + node * problem().dim;
   }
+};
+
+// What the CUDA backend keeps of one update. Its rows have width() elements, and end in zeros.
+struct Stage {
+  static constexpr int kHalves = 16;  // A score as a receiver and as a sender, for up to 8 relations.
+
+  Problem problem;
+  void* rows;       // (B N, width): the update's input. In training, a row with no edge is zeros.
+  void* projected;  // (B N, width): those rows times the projection
+  void* activated;  // (B N, width): what the update adds to each receiver. Null for inference.
+  void* weights;    // (width + kHalves, width): the projection, and below it the score weights
+  float* table;     // (B, kHalves + 2, N): the scores, then each softmax's shift and normalising factor
+
+  AMGN_INLINE int width() const { return (problem.dim + 7) / 8 * 8; }
+};
+
+// One launch of a hop's forward pass, which finishes one update and prepares the next.
+struct HopStep {
+  Stage done, next;                        // At either end of the hop, one of them is all zeros.
+  const void *score_weight, *proj_weight;  // Of `next`, contiguous and in the nodes' dtype.
+  const void* nodes;                       // (B N, D): the hop's input, which the first step copies
+  void* out;                               // (B N, D): the nodes as they are updated
+};
+
+// One update's backward pass, up to its matrix products.
+struct HopGradient {
+  Stage stage;
+  const void* grad;  // (B N, grad_width): the gradient of the update's result
+  int32_t grad_width;
+  void* padded_grad;  // (B N, width): where to copy that, or null
+  void* out;          // (B N, width + kHalves): the gradients of `projected` and of the scores
 };
 
 // Rows of D contiguous elements. Strides count elements.

@@ -1,4 +1,4 @@
-// The C ABI of graph_attention. amgn_kernels/backends/cpp_graph.py mirrors these structs.
+// The C ABI of graph_attention. The folders of amgn_kernels/ops mirror these structs.
 #pragma once
 
 #include "abi.h"

@@ -1,18 +1,82 @@
-// relation_attention for GPUs without Triton. group_update runs on it too, with cuBLAS for the projection.
-#ifndef AMGN_HOST_SHIM
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <cuda_runtime.h>
-#endif
-
+// relation_attention for GPUs without Triton.
 #include "warp.cuh"
 
 namespace {
 
-#ifndef AMGN_WARPS_A_BLOCK
-#define AMGN_WARPS_A_BLOCK 4
-#endif
 constexpr int kColumnsALane = 10;  // So that the paper's 300 features take one walk over the links.
+
+// One end of some links: node `self` of one head of one graph, as their receiver or their sender.
+class Endpoint {
+ public:
+  __device__ Endpoint(const Attention& a, bool sends)
+      : row(warp()),
+        plane(row / a.problem.nodes),
+        graph(plane / a.heads),
+        head(plane % a.heads),
+        self(row % a.problem.nodes),
+        a_(a),
+        sends_(sends) {}
+
+  __device__ bool exists() const { return graph < a_.problem.graphs; }
+  __device__ int receiver(int other) const { return sends_ ? other : self; }
+  __device__ int sender(int other) const { return sends_ ? self : other; }
+
+  __device__ bool linked(int r, int other) const {
+    const Problem& p = a_.problem;
+    return other < p.nodes && (p.edges_of(graph)[receiver(other) * p.nodes + sender(other)] >> p.bit(r) & 1);
+  }
+
+  __device__ int64_t score_index(int r, int node) const {
+    return (plane * a_.problem.relations + r) * a_.problem.nodes + node;
+  }
+
+  __device__ float raw_score(int r, int other) const {
+    return a_.receiver_score[score_index(r, receiver(other))] + a_.sender_score[score_index(r, sender(other))];
+  }
+
+  __device__ float slope(int r, int other) const { return raw_score(r, other) > 0 ? 1.f : a_.problem.slope; }
+  // Rounded here, or a fused multiply-add could make a score differ from itself as the largest.
+  __device__ float score(int r, int other) const { return __fmul_rn(raw_score(r, other), slope(r, other)); }
+
+  enum Statistic { kLargest, kTotal, kMeanGrad };
+
+  // Of the softmax that a link belongs to.
+  __device__ float& statistic(Statistic which, int other) const {
+    const int owner = a_.by_sender ? sender(other) : receiver(other);
+    return a_.statistics[(int64_t(which) * a_.problem.graphs * a_.heads + plane) * a_.problem.nodes + owner];
+  }
+
+  __device__ float alpha(int r, int other) const {
+    return expf(score(r, other) - statistic(kLargest, other)) / statistic(kTotal, other);
+  }
+
+  // Each lane calls visit(other) for its own share of relation r's links.
+  template <class Visit>
+  __device__ void split_links(int r, Visit visit) const {
+    for (int other = lane(); other < a_.problem.nodes; other += kWarp)
+      if (linked(r, other)) visit(other);
+  }
+
+  // All lanes call visit(other, alpha) together, for each of relation r's links.
+  template <class Visit>
+  __device__ void walk_links(int r, Visit visit) const {
+    for (int first = 0; first < a_.problem.nodes; first += kWarp) {
+      const bool found = linked(r, first + lane());
+      const float mine = found ? alpha(r, first + lane()) : 0.f;
+      for (unsigned rest = __ballot_sync(kAllLanes, found); rest; rest &= rest - 1) {
+        const int source = __ffs(rest) - 1;
+        visit(first + source, __shfl_sync(kAllLanes, mine, source));
+      }
+    }
+  }
+
+  const int64_t row, plane, graph;
+  const int head, self;
+
+ private:
+  const Attention& a_;
+  const bool sends_;
+};
 
 template <class T>
 __device__ T* row_of(const Rows& rows, const Endpoint& at, int relation, int node) {
@@ -89,28 +153,20 @@ using Kernel = void (*)(Attention);
 
 // Each launch is checked; the first failure ends the sequence.
 template <int Count>
-cudaError_t launch(const Kernel (&kernels)[Count], Attention a, cudaStream_t stream) {
+cudaError_t in_turn(const Kernel (&kernels)[Count], const Attention& a, cudaStream_t stream) {
   const int64_t warps = int64_t(a.problem.graphs) * a.heads * a.problem.nodes;
-  const int64_t blocks = (warps + AMGN_WARPS_A_BLOCK - 1) / AMGN_WARPS_A_BLOCK;
-  if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
-  void* arguments[] = {&a};
   for (Kernel kernel : kernels)
-    if (cudaError_t error = cudaLaunchKernel(kernel, blocks, AMGN_WARPS_A_BLOCK * kWarp, arguments, 0, stream))
-      return error;
+    if (cudaError_t error = launch(kernel, warps, stream, a)) return error;
   return cudaSuccess;
 }
 
-template <class T>
-cudaError_t run_as(const Attention& a, bool backward, cudaStream_t stream) {
-  if (!backward) return launch({softmax_statistics, weighted_sum<T, false>}, a, stream);
-  return launch({softmax_statistics, weighted_sum<T, true>, score_gradients<T, true>, score_gradients<T, false>}, a,
-                stream);
-}
-
 cudaError_t run(const Attention& a, bool backward, cudaStream_t stream) {
-  if (a.problem.dtype == kFloat16) return run_as<__half>(a, backward, stream);
-  if (a.problem.dtype == kBfloat16) return run_as<__nv_bfloat16>(a, backward, stream);
-  return run_as<float>(a, backward, stream);
+  return with_type(a.problem.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (!backward) return in_turn({softmax_statistics, weighted_sum<T, false>}, a, stream);
+    return in_turn({softmax_statistics, weighted_sum<T, true>, score_gradients<T, true>, score_gradients<T, false>}, a,
+                   stream);
+  });
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 """Seeded inputs for the kernel tests."""
 
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -20,6 +21,20 @@ class Target(NamedTuple):
     @property
     def interpreted(self):
         return self.name == "triton" and self.device.type == "cpu"
+
+    def graphs(self, count):
+        """So many, or a few for CUDA on host threads, which is slow and treats all batches alike."""
+        return min(count, 4) if self.name == "cuda" and self.device.type == "cpu" else count
+
+
+def host_build_command(library):
+    """Compiles csrc/cuda for host threads. A misaligned pack, which would fault on a GPU, aborts."""
+    here = Path(__file__).parent
+    flags = "-std=c++20 -O1 -shared -fPIC -pthread -fno-strict-aliasing -Wno-volatile"
+    flags += " -U_FORTIFY_SOURCE"  # It would refuse a jump to another fibre's stack.
+    flags += " -fsanitize=alignment -fsanitize-undefined-trap-on-error"
+    sources = sorted(here.parents[1].glob("csrc/cuda/*.cu"))
+    return ["c++", *flags.split(), "-include", here / "cuda_shim.h", "-x", "c++", *sources, "-o", library]
 
 
 def random_edges(graphs, nodes, density):

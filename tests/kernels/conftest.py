@@ -2,7 +2,6 @@ import ctypes
 import os
 import subprocess
 from contextlib import ExitStack
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,7 +9,7 @@ import torch
 
 from amgn_kernels import backends
 from amgn_kernels.backends import cpp, cuda
-from tests.kernels.cases import FUSED, Target
+from tests.kernels.cases import FUSED, Target, host_build_command
 
 
 @pytest.fixture(params=FUSED)
@@ -19,12 +18,12 @@ def backend_name(request):
 
 
 @pytest.fixture
-def target(backend_name):
-    """A backend by name, so that no fallback can pass for it."""
+def target(backend_name, request):
+    """A backend by name, so that no fallback can pass for it. Without a GPU, CUDA runs on host threads."""
     name, _, instruction_set = backend_name.partition("-")
     device = torch.device("cuda", 0) if name != "cpp" and torch.cuda.is_available() else torch.device("cpu")
     if name == "cuda" and device.type == "cpu":
-        pytest.skip("no GPU; test_cuda_on_host.py runs this source")
+        request.getfixturevalue("cuda_on_host")
     with ExitStack() as stack:
         if instruction_set:
             if instruction_set not in cpp.instruction_sets():
@@ -42,10 +41,8 @@ def dtype(request, target):
 
 @pytest.fixture(scope="session")
 def host_library(tmp_path_factory):
-    here, library = Path(__file__).parent, tmp_path_factory.mktemp("shim") / "cuda_on_host.so"
-    source = here.parents[1] / "csrc/cuda/attention.cu"
-    flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-pthread", "-include", here / "cuda_shim.h"]
-    subprocess.run(["c++", *flags, "-x", "c++", source, "-o", library], check=True)
+    library = tmp_path_factory.mktemp("shim") / "cuda_on_host.so"
+    subprocess.run(host_build_command(library), check=True)
     return ctypes.CDLL(str(library))
 
 

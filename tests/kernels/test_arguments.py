@@ -53,7 +53,6 @@ def test_relation_attention_names_the_wrong_argument(change, message):
 @pytest.mark.parametrize(
     ("backend", "nodes", "dtype", "reason"),
     [
-        ("cpp", 513, torch.float32, "at most 512"),
         ("cpp", 4, torch.float64, "float64"),
         ("cuda", 4, torch.float32, "cuda"),
     ],

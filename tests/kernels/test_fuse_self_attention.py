@@ -46,11 +46,6 @@ def test_the_projects_own_results_in_float32(project, real_data, target):
 
 
 @projects
-def test_the_projects_own_results_on_the_cuda_source(project, real_data, cuda_on_host):
-    check_recorded(project, real_data, "cuda", "cpu", torch.float32)
-
-
-@projects
 def test_the_projects_own_results_in_float64(project, real_data):
     check_recorded(project, real_data, "reference", "cpu", torch.float64)
 

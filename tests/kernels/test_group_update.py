@@ -15,7 +15,7 @@ def test_the_papers_shape(target, dtype):
 def test_real_graphs(target, real_data):
     if target.interpreted:
         pytest.skip("the hop's test has these graphs")
-    edges = torch.from_numpy(np.load(real_data / "graphs_256.npz")["edges"][:16])
+    edges = torch.from_numpy(np.load(real_data / "graphs_256.npz")["edges"][: target.graphs(16)])
     for relations in ((0, 1), (2, 3), (4, 5)):
         check_update(target, edges, 300, relations)
 
@@ -24,7 +24,11 @@ def test_enough_graphs_to_change_tiles_and_take_several_rounds(target, dtype):
     if target.interpreted:
         pytest.skip("too slow in the interpreter")
     check_update(
-        target, random_edges(160, 110, 0.01), 300 if target.device.type == "cuda" else 20, (0, 1), dtype
+        target,
+        random_edges(target.graphs(160), 110, 0.01),
+        300 if target.device.type == "cuda" else 20,
+        (0, 1),
+        dtype,
     )
 
 
@@ -92,17 +96,11 @@ def test_any_strides_and_alignment(target, dtype):
         lambda t: t.mT.contiguous().mT,
         lambda t: torch.cat([t.flatten()] * 2)[t.numel() - 1 : -1].copy_(t.flatten()).view_as(t),
     ):
-        # The CUDA fallback's cuBLAS may pick another algorithm.
-        exact = {} if target.name == "cuda" else {"rtol": 0, "atol": 0}
-        for got, want in zip(run(change, upstream), expected, strict=True):
-            scale = want.abs().max()
-            torch.testing.assert_close(
-                got / scale, want / scale, **exact or {"rtol": 0, "atol": 8 * torch.finfo(dtype).eps}
-            )
+        torch.testing.assert_close(run(change, upstream), expected, rtol=0, atol=0)
 
 
 def test_the_same_bits_on_every_run(target, dtype):
-    graphs, count, dim = (2, 31, 33) if target.interpreted else (16, 110, 300)
+    graphs, count, dim = (2, 31, 33) if target.interpreted else (target.graphs(16), 110, 300)
     nodes, edges, score, proj = update_inputs(random_edges(graphs, count, 0.03), dim, 2, dtype, target.device)
     op, upstream = parity.bind_update(edges, (0, 1), backend=target.name), torch.randn_like(nodes)
     first, *others = (parity.results(op, (nodes, score, proj), upstream) for _ in range(3))
@@ -146,8 +144,12 @@ def test_nan_reaches_the_nodes_that_hear_it(target, dtype, density):
 
 
 def test_no_float_matrix_over_pairs_is_saved(target):
-    nodes, edges, score, proj = update_inputs(random_edges(2, 31, 0.2), 7, 2, device=target.device)
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        group_update(nodes.requires_grad_(), edges, score, proj, relations=(0, 1), backend=target.name)
-    assert max(tensor.numel() for tensor in saved if tensor.is_floating_point()) == nodes.numel()
+    def saved_floats(count):
+        nodes, edges, score, proj = update_inputs(random_edges(1, count, 0.2), 7, 2, device=target.device)
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            group_update(nodes.requires_grad_(), edges, score, proj, relations=(0, 1), backend=target.name)
+        return sum(tensor.numel() for tensor in saved if tensor.is_floating_point())
+
+    small, middle, large = map(saved_floats, (16, 32, 48))
+    assert large - middle == middle - small > 0

@@ -8,8 +8,11 @@ from hypothesis import strategies as st
 
 from amgn_kernels import MAX_NODES, GroupUpdate, HopUpdate, hop_update, parity
 from amgn_kernels.backends.triton import tiles
+from amgn_kernels.ops.hop import op as hop_op
 from amgn_kernels.ops.hop import triton as triton_hop
+from amgn_kernels.runtime import fallback
 from tests.kernels.cases import FUSED, Target, check_hop, check_padding, hop_inputs, random_edges
+from tests.kernels.fuse_cases import KernelSpy
 
 PAPER = (0, 1), (2, 3), (4, 5)
 
@@ -30,20 +33,61 @@ def backend_name(request, monkeypatch):
 
 
 def test_real_graphs_at_the_papers_shape(target, dtype, real_data):
-    edges = np.load(real_data / "graphs_256.npz")["edges"][: 1 if target.interpreted else 16]
+    edges = np.load(real_data / "graphs_256.npz")["edges"][: 1 if target.interpreted else target.graphs(16)]
     check_hop(target, torch.from_numpy(edges), 20 if target.interpreted else 300, PAPER, dtype)
 
 
 def test_enough_graphs_to_change_tiles_and_take_several_rounds(target, dtype):
     if target.interpreted:
         pytest.skip("too slow in the interpreter")
-    check_hop(target, random_edges(161, 110, 0.01), 300 if target.device.type == "cuda" else 9, PAPER, dtype)
+    check_hop(
+        target,
+        random_edges(target.graphs(161), 110, 0.01),
+        300 if target.device.type == "cuda" else 9,
+        PAPER,
+        dtype,
+    )
 
 
 def test_the_node_limit(target):
     if target.interpreted:
         pytest.skip("too slow in the interpreter")
     check_hop(target, random_edges(1, MAX_NODES, 0.01), 24, [(7,), (0, 7)])
+
+
+@pytest.fixture
+def past_the_limit(target, monkeypatch):
+    """A number of nodes that the bitmask kernels do not take. The reference may not stand in for them."""
+    monkeypatch.setattr(hop_op, "warn_once", pytest.fail)
+    if target.interpreted:
+        monkeypatch.setattr(hop_op, "MAX_NODES", 6)
+    return hop_op.MAX_NODES + 1
+
+
+@pytest.mark.parametrize("backend_name", ["cpp", "triton", "cuda"])
+class TestPastTheNodeLimit:
+    def test_it_is_right_and_stays_on_the_kernels(self, target, dtype, past_the_limit, monkeypatch):
+        spy, edges = KernelSpy(monkeypatch), random_edges(2, past_the_limit, 1 / past_the_limit)
+        check_hop(target, edges, 12, [(7,), (3, 0, 7)], dtype)
+        # The CUDA kernels take any size themselves.
+        assert spy.backends == (set() if target.name == "cuda" else {target.name})
+
+    @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+    def test_a_row_with_no_edge_reaches_nothing(self, target, past_the_limit):
+        check_padding(target, random_edges(1, past_the_limit, 2 / past_the_limit), torch.nan)
+
+    def test_no_edges(self, target, past_the_limit):
+        check_hop(target, random_edges(1, past_the_limit, 0), 3, [(0,), (1,)])
+
+
+def test_past_the_node_limit_a_compiled_hop_is_one_graph_and_says_that_it_is_slow(caplog, monkeypatch):
+    monkeypatch.delattr(torch.Tensor, "new_empty")  # Tracing must see torch's own, not the poisoned one.
+    fallback._warn.cache_clear()
+    torch.compiler.reset()
+    edges = random_edges(1, MAX_NODES + 1, 0.01)
+    op, inputs = parity.bind_hop(edges, PAPER[:1]), hop_inputs(edges, 4, PAPER[:1])
+    torch.testing.assert_close(torch.compile(op, backend="eager", fullgraph=True)(*inputs), op(*inputs))
+    assert "past 512 nodes" in caplog.text
 
 
 @settings(max_examples=10)
@@ -73,7 +117,7 @@ def test_odd_sizes_and_more_receivers_than_a_tile(target):
 
 
 def test_the_same_bits_on_every_run_and_the_inputs_stay(target, dtype):
-    graphs, count, dim = (1, 17, 9) if target.interpreted else (16, 110, 300)
+    graphs, count, dim = (1, 17, 9) if target.interpreted else (target.graphs(16), 110, 300)
     edges = random_edges(graphs, count, 0.03).to(target.device)
     inputs = hop_inputs(edges, dim, PAPER, dtype, target.device)
     op, upstream = parity.bind_hop(edges, PAPER, backend=target.name), torch.randn_like(inputs[0])

@@ -14,7 +14,7 @@ ends = pytest.mark.parametrize("normalize", ["receiver", "sender"])
 @ends
 @pytest.mark.parametrize("per_relation", [False, True])
 def test_every_mode(target, dtype, normalize, per_relation):
-    nodes = 20 if target.interpreted else 105
+    nodes = 20 if target.name != "cpp" and target.device.type == "cpu" else 105
     check_attention(
         target, random_edges(2, nodes, 0.04), 2, 3, 70, per_relation, dtype, normalize=normalize, dropout=0.25
     )
@@ -66,7 +66,8 @@ def test_any_strides(target, layout):
 def test_the_same_bits_on_every_run(target, dtype, normalize):
     if target.interpreted:
         pytest.skip("the interpreter runs one program at a time")
-    *inputs, edges = attention_inputs(random_edges(8, 105, 0.1), 2, 3, 70, False, dtype, target.device)
+    graphs, nodes = target.graphs(8), 105 if target.graphs(8) == 8 else 20
+    *inputs, edges = attention_inputs(random_edges(graphs, nodes, 0.1), 2, 3, 70, False, dtype, target.device)
     upstream = torch.randn_like(inputs[2])
 
     def op(*leaves):

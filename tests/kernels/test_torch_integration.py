@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from amgn_kernels import GroupUpdate, HopUpdate, RelationAttention, group_update, parity
+from amgn_kernels import GroupUpdate, HopUpdate, RelationAttention, parity
 from amgn_kernels.ops.hop.op import forward_op
 from amgn_kernels.ops.relation_attention.arguments import Options
 from amgn_kernels.ops.relation_attention.op import attention_op
+from amgn_kernels.runtime import fallback
 from tests.kernels.cases import attention_inputs, hop_inputs, random_edges, update_inputs
 
 pytestmark = pytest.mark.parametrize("backend_name", ["cpp", "triton", "cuda"])
@@ -42,12 +43,9 @@ def test_opcheck(target, monkeypatch):
     leaves = [tensor.clone().requires_grad_() for tensor in inputs]
     seed, options = torch.tensor(5, device=target.device), Options((0, 1), 0.2, True, 0.25)
     reports = [torch.library.opcheck(attention_op, (*leaves, on_device, seed, *options, target.name))]
-    if target.name != "cuda":  # There, hop_update is made of the operator above.
-        nodes, *weights = (
-            t.requires_grad_() for t in hop_inputs(edges, 7, [(0, 1), (3,)], device=target.device)
-        )
-        inputs = nodes, on_device, weights[::2], weights[1::2], [0, 1, 3], 0.2, target.name, True
-        reports.append(torch.library.opcheck(forward_op, inputs))
+    nodes, *weights = (t.requires_grad_() for t in hop_inputs(edges, 7, [(0, 1), (3,)], device=target.device))
+    inputs = nodes, on_device, weights[::2], weights[1::2], [0, 1, 3], 0.2, target.name, True
+    reports.append(torch.library.opcheck(forward_op, inputs))
     assert {outcome for report in reports for outcome in report.values()} == {"SUCCESS"}
 
 
@@ -69,7 +67,8 @@ class Both(torch.nn.Module):
 def test_compiles_as_one_graph_for_changing_sizes(target):
     torch.compiler.reset()
     model = Both("auto" if target.name == "cpp" else target.name).to(target.device)
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager" if target.interpreted else "inductor")
+    stands_in = target.name != "cpp" and target.device.type == "cpu"
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager" if stands_in else "inductor")
     for graphs, count in ((2, 7), (3, 9)):
         nodes, edges, _, _ = update_inputs(random_edges(graphs, count, 0.2), 7, 2, device=target.device)
         found = []
@@ -79,11 +78,20 @@ def test_compiles_as_one_graph_for_changing_sizes(target):
         torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
-def test_a_second_derivative_is_refused_and_not_silently_zero(target):
-    nodes, edges, score, proj = update_inputs(random_edges(1, 7, 0.2), 7, 2, device=target.device)
-    out = group_update(nodes.requires_grad_(), edges, score, proj, relations=(0, 1), backend=target.name)
-    with pytest.raises(RuntimeError, match="backend='reference'"):
-        torch.autograd.grad(out.sum(), nodes, create_graph=True)[0].sum().backward()
+@pytest.mark.parametrize("as_operator", [False, True])
+def test_a_second_derivative_takes_the_reference_and_says_so(target, as_operator, caplog, monkeypatch):
+    monkeypatch.setattr("amgn_kernels.ops.hop.op.is_traced", lambda tensor: as_operator)
+    fallback._warn.cache_clear()
+    edges, groups = random_edges(1, 7, 0.2).to(target.device), [(0, 1), (2,)]
+    leaves = [tensor.requires_grad_() for tensor in hop_inputs(edges, 7, groups, device=target.device)]
+    found = []
+    for backend in (target.name, "reference"):
+        out = parity.bind_hop(edges, groups, backend=backend)(*leaves)
+        grads = torch.autograd.grad(out.sum(), leaves, create_graph=True)
+        found.append(torch.autograd.grad(sum(grad.square().sum() for grad in grads), leaves))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+    assert all(grad.any() for grad in found[0]) and len(caplog.messages) == 1
+    assert "hop_update runs its slow reference" in caplog.text
 
 
 @pytest.mark.parametrize("per_relation", [False, True])

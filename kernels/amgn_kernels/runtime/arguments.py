@@ -45,3 +45,9 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def unit_stride(tensor: Tensor) -> Tensor:
     """The kernels take any strides but the last."""
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Contiguous, and starting at a multiple of 16 bytes, so that GPU kernels can load whole vectors."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor

@@ -16,12 +16,3 @@ def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., 
     torch.library.impl(f"amgn::{name}", "CompositeExplicitAutograd", run)
     torch.library.register_fake(f"amgn::{name}", fake)
     return getattr(torch.ops.amgn, name).default
-
-
-def first_order_only() -> None:
-    """Call at the start of a backward pass that cannot itself be differentiated."""
-    # once_differentiable would let a second derivative be silently zero when the first starts from a sum.
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            "the fused ops have no second derivative; pass backend='reference' for create_graph"
-        )

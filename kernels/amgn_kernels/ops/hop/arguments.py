@@ -7,6 +7,8 @@ from torch import Tensor
 
 from amgn_kernels.ops.relation_attention.arguments import Options
 
+HALVES = 16  # Rows of score weights, at most: a receiver's and a sender's for each of 8 relations.
+
 
 class Update(NamedTuple):
     """One update of a hop."""

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from amgn_kernels.backends import choose, kernels, require, serves
-from amgn_kernels.ops.bitmask import check_edges, check_relations
-from amgn_kernels.ops.hop import reference
+from amgn_kernels.ops.bitmask import MAX_NODES, check_edges, check_relations
+from amgn_kernels.ops.hop import edge_list, reference
 from amgn_kernels.ops.hop.arguments import Update, new_hop_outputs
 from amgn_kernels.ops.relation_attention.arguments import Options
 from amgn_kernels.ops.relation_attention.op import attention_op
 from amgn_kernels.runtime.arguments import cast, check_shape, common_device, compute_dtype, no_autocast
-from amgn_kernels.runtime.library import define, first_order_only
+from amgn_kernels.runtime.fallback import needs_reference, reference_gradients, warn_once
+from amgn_kernels.runtime.library import define
 from amgn_kernels.runtime.torch_private import is_traced
 
 
@@ -65,16 +66,19 @@ def hop_update(
 
     backend = choose(backend, device, dtype)
     if backend == "reference" or not nodes.numel():
-        aggregate = reference.aggregate
-    elif serves(backend, "hop"):
+        return _in_turn(nodes, edges, updates)
+    if count > MAX_NODES and not _takes_any_size(backend):
+        require(backend, "graph_attention")
+        if not is_traced(nodes) and not (nodes.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return edge_list.hop(nodes, edges, updates, backend)
+        # The number of links would decide the shapes, and the host would have to wait for it.
+        warn_once(f"past {MAX_NODES} nodes, a hop runs its slow reference while it is traced or captured")
+        return _in_turn(nodes, edges, updates)
+    if serves(backend, "hop"):
         return _run(nodes, edges, updates, backend)
-    else:
-        require(backend, "relation_attention")
-        aggregate = partial(_aggregate, backend)
-    with no_autocast(device):
-        for update in updates:
-            nodes = reference.group_update(nodes, edges, *update, aggregate)
-    return nodes
+    if serves(backend, "relation_attention"):
+        return _in_turn(nodes, edges, updates, partial(_aggregate, backend))
+    return edge_list.hop(nodes, edges, updates, backend)
 
 
 def group_update(
@@ -108,6 +112,31 @@ def group_update(
     )
 
 
+@torch.compiler.assume_constant_result
+def _takes_any_size(backend: str) -> bool:
+    return getattr(kernels(backend, "hop"), "TAKES_ANY_SIZE", False)
+
+
+def _in_turn(
+    nodes: Tensor, edges: Tensor, updates: Sequence[Update], aggregate: Any = reference.aggregate
+) -> Tensor:
+    with no_autocast(nodes.device):
+        for update in updates:
+            nodes = reference.group_update(nodes, edges, *update, aggregate)
+    return nodes
+
+
+def _slow_gradients(
+    grad: Tensor, edges: Tensor, inputs: Sequence[Tensor], options: Sequence[Options]
+) -> list[Any]:
+    """The reference's, for the `inputs`: the nodes, each score weight, and each projection."""
+
+    def hop(nodes: Tensor, *weights: Tensor) -> list[Tensor]:
+        return [_in_turn(nodes, edges, list(map(Update, weights, weights[len(options) :], options)))]
+
+    return reference_gradients("hop_update", hop, inputs, [tensor.requires_grad for tensor in inputs], [grad])
+
+
 def _aggregate(backend: str, nodes: Tensor, edges: Tensor, score_weight: Tensor, options: Options) -> Tensor:
     """For a backend whose kernel is the attention alone. torch does the projections."""
     scores = reference.node_scores(nodes.float(), score_weight.float())
@@ -137,8 +166,9 @@ class _EagerHop(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        first_order_only()
         relu_mask, states, edges, nodes, *weights = ctx.saved_tensors
+        if needs_reference(grad):
+            return None, None, None, *_slow_gradients(grad, edges, (nodes, *weights), ctx.options)
         updates = list(map(Update, weights, weights[len(ctx.options) :], ctx.options))
         grad_nodes, scores, projs = ctx.backend.hop_backward(grad, relu_mask, states, nodes, edges, updates)
         return None, None, None, grad_nodes, *scores, *projs
@@ -156,8 +186,19 @@ def _forward(nodes: Tensor, edges: Tensor, *rest: Any) -> Any:
     return kernels(backend, "hop").hop_forward(nodes, edges, _updates(*updates), training)
 
 
+def _fake_forward(nodes: Tensor, edges: Tensor, scores: list[Tensor], *rest: Any) -> Any:
+    backend, training = rest[-2:]
+    return getattr(kernels(backend, "hop"), "new_hop_outputs", new_hop_outputs)(nodes, len(scores), training)
+
+
 def _backward(*args: Any) -> Any:
-    return kernels(args[-1], "hop").hop_backward(*args[:5], _updates(*args[5:-1]))
+    grad_nodes, *grads = kernels(args[-1], "hop").hop_backward(*args[:5], _updates(*args[5:-1]))
+    # An operator's results may not share their memory.
+    return grad_nodes, *([_alone(grad) for grad in some] for some in grads)
+
+
+def _alone(tensor: Tensor) -> Tensor:
+    return tensor if tensor.nbytes == tensor.untyped_storage().nbytes() else tensor.clone()
 
 
 def _fake_backward(*args: Any) -> Any:
@@ -173,7 +214,7 @@ forward_op = define(
     "hop_update",
     f"({_INPUTS}, bool training) -> (Tensor, Tensor, Tensor)",
     _forward,
-    lambda nodes, edges, scores, *rest: new_hop_outputs(nodes, len(scores), rest[-1]),
+    _fake_forward,
 )
 backward_op = define(
     "hop_update_backward",
@@ -193,11 +234,15 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 def _gradients(ctx: Any, grad: Tensor, *_: None) -> tuple[Any, ...]:
-    first_order_only()
     relu_mask, states, nodes, edges, *weights = ctx.saved_tensors
     half = len(weights) // 2
     inputs = nodes, edges, weights[:half], weights[half:], *ctx.options
-    grad_nodes, scores, projs = backward_op(grad, relu_mask, states, *inputs)
+    if needs_reference(grad):
+        options = [update.options for update in _updates(*inputs[2:-1])]
+        grad_nodes, *grads = _slow_gradients(grad, edges, (nodes, *weights), options)
+        scores, projs = grads[:half], grads[half:]
+    else:
+        grad_nodes, scores, projs = backward_op(grad, relu_mask, states, *inputs)
     return grad_nodes, None, scores, projs, None, None, None, None
 
 

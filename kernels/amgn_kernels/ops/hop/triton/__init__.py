@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amgn_kernels.backends.triton.launch import aligned, columns_for, launch_aligned, precision
+from amgn_kernels.backends.triton.launch import columns_for, launch_aligned, precision
 from amgn_kernels.backends.triton.tiles import RESIDENT_DIM, Tile, tile_for
-from amgn_kernels.ops.hop.arguments import Update, new_hop_outputs
+from amgn_kernels.ops.hop.arguments import HALVES, Update, new_hop_outputs
 from amgn_kernels.ops.hop.triton import backward, forward
-from amgn_kernels.ops.hop.triton.group import HALVES
+from amgn_kernels.ops.hop.weight_gradients import weight_gradients
 from amgn_kernels.ops.relation_attention.arguments import Options
-
-_HALVES: int = HALVES.value
+from amgn_kernels.runtime.arguments import aligned
+from amgn_kernels.runtime.workspace import Part, carve
 
 
 def _width(dim: int) -> int:
@@ -31,6 +31,11 @@ def _constants(nodes: Tensor, tile: Tile) -> tuple[Any, ...]:
     return dim, _width(dim), align, precision(nodes.dtype), columns_for(count), *blocks
 
 
+def _planes(stack: Tensor) -> tuple[Any, ...]:
+    planes, size = stack.shape
+    return tuple(Part(stack, u * size) for u in range(planes))
+
+
 def _align(updates: Sequence[Update]) -> list[Update]:
     return [Update(aligned(score), aligned(proj), options) for score, proj, options in updates]
 
@@ -43,7 +48,7 @@ def hop_forward(
     tile, last = tile_for("forward", nodes, graphs, count), len(updates) - 1
     out, relu_mask, states = new_hop_outputs(nodes, len(updates), training)
     if training:
-        outs, masks = (*states, out), tuple(relu_mask)
+        outs, masks = (*_planes(states), out), _planes(relu_mask)
     else:
         # Row tiles read each other's rows, so they cannot work in place.
         spare = nodes.new_empty(nodes.shape) if last and not tile.per_graph else out
@@ -75,49 +80,44 @@ def hop_forward(
 def hop_backward(
     grad: Tensor, relu_mask: Tensor, states: Tensor, nodes: Tensor, edges: Tensor, updates: Sequence[Update]
 ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-    grad, edges, scores, projs = aligned(grad), aligned(edges), [], []
-    steps = zip(_align(updates), aligned(relu_mask), (aligned(nodes), *aligned(states)), strict=True)
-    for update, mask, state in reversed(list(steps)):
-        grad, score, proj = _update_backward(grad, mask, state, edges, update)
-        scores.append(score)
-        projs.append(proj)
-    return grad, scores[::-1], projs[::-1]
-
-
-def _update_backward(
-    grad: Tensor, relu_mask: Tensor, nodes: Tensor, edges: Tensor, update: Update
-) -> tuple[Tensor, Tensor, Tensor]:
-    score, proj, options = update
-    graphs, count, dim = grad.shape
-    width, relations, scalars = _width(dim), len(score), (count, *_group(options), options.slope)
-
-    tile = tile_for("backward_receivers", nodes, graphs, count)
-    tiles = -(-count // tile.rows)
-    passed = (
-        nodes.new_empty(graphs, count, width),
-        nodes.new_empty(graphs, count, width),
-        nodes.new_empty(graphs, 2 + (3 + tiles) * relations, count, dtype=torch.float32),
+    grad, edges, updates = aligned(grad), aligned(edges), _align(updates)
+    masks, inputs = _planes(aligned(relu_mask)), (aligned(nodes), *_planes(aligned(states)))
+    graphs, count, dim = nodes.shape
+    width, height = _width(dim), graphs * count
+    first, second = (tile_for(f"backward_{end}", nodes, graphs, count) for end in ("receivers", "senders"))
+    tiles, relations = -(-count // first.rows), max(len(update.options.relations) for update in updates)
+    plane, tall_plane = height * width, height * (width + HALVES)
+    left, right, grad_projected, grad_aggregated, spare, statistics = carve(
+        nodes,
+        len(updates) * tall_plane,
+        len(updates) * plane,
+        plane,
+        plane,
+        height * dim * (len(updates) > 1),
+        height * (2 + (3 + tiles) * relations) * 4 // nodes.itemsize,
     )
-    launch_aligned(
-        backward.update_backward_receivers,
-        graphs * tiles,
-        tile,
-        (grad, relu_mask, nodes, edges, score, proj, *passed, *scalars),
-        _constants(grad, tile),
+    passed = grad_projected, grad_aggregated, statistics.holding(torch.float32)
+    grad_nodes, constants = (
+        nodes.new_empty(nodes.shape),
+        [_constants(nodes, tile) for tile in (first, second)],
     )
-
-    tile = tile_for("backward_senders", nodes, graphs, count)
-    grad_nodes = nodes.new_empty(grad.shape)
-    lhs, rhs = nodes.new_empty(graphs * count, width + _HALVES), nodes.new_empty(graphs * count, width)
-    launch_aligned(
-        backward.update_backward_senders,
-        graphs * -(-count // tile.rows),
-        tile,
-        (grad, nodes, edges, score, *passed, grad_nodes, lhs, rhs, *scalars, tiles),
-        _constants(grad, tile),
-    )
-
-    # With `out`, autocast leaves the product's dtype alone.
-    weights = torch.mm(lhs.T, rhs, out=nodes.new_empty(width + _HALVES, width))[:, :dim]
-    grad_score = weights[width : width + 2 * relations].clone(memory_format=torch.contiguous_format)
-    return grad_nodes, grad_score.view(score.shape), weights[:dim].contiguous()
+    source: Tensor | Part = grad
+    for u, (score, proj, options) in reversed(list(enumerate(updates))):
+        target, scalars = spare if u % 2 else grad_nodes, (count, *_group(options), options.slope)
+        launch_aligned(
+            backward.update_backward_receivers,
+            graphs * tiles,
+            first,
+            (source, masks[u], inputs[u], edges, score, proj, *passed, *scalars),
+            constants[0],
+        )
+        results = target, left.after(u * tall_plane), right.after(u * plane)
+        launch_aligned(
+            backward.update_backward_senders,
+            graphs * -(-count // second.rows),
+            second,
+            (source, inputs[u], edges, score, *passed, *results, *scalars, tiles),
+            constants[1],
+        )
+        source = target
+    return grad_nodes, *weight_gradients(nodes, updates, width, left, right)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from amgn_kernels.backends.triton.pieces import reciprocal
+from amgn_kernels.ops.hop import arguments
 from amgn_kernels.ops.relation_attention.triton.links import (
     column,
     finite_or_zero,
@@ -18,7 +19,7 @@ from amgn_kernels.ops.relation_attention.triton.links import (
 
 # One compiled kernel serves every graph size in a tile's range, and every group.
 RUN_TIME = ["N", "R", "relations", "group", "receiver_tiles"]
-HALVES = tl.constexpr(16)  # Columns of a score table: receiver and sender, for up to 8 relations.
+HALVES = tl.constexpr(arguments.HALVES)  # Columns of a score table.
 
 
 @triton.jit
