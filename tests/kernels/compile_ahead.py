@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from functools import partial
 
 import torch
 import triton
@@ -49,6 +50,7 @@ def describe(binary):
         "shared": binary.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "asserts": "__assertfail" in ptx,
         "tensor_cores": "mma" in ptx,
         "vector_loads": bool(re.search(r"ld\.global\S*\.v[24]\.|cp\.async\S* \[.*\], 0x(8|10)\b", ptx)),
         "products": sorted(set(re.findall(r"\bHG?MMA\b", sass))),
@@ -61,14 +63,38 @@ def load_bytes(instruction):
     return next((size for mark, size in sizes.items() if mark in instruction), 4)
 
 
-def compile_case(op, case, dim, training=True):
-    rows = []
+class CachedLaunch:
+    """Stands for a binary that `launch_aligned` has kept. Triton must pick that one for each later launch."""
+
+    def __init__(self, kernel, tile, args, constants):
+        self.compile = partial(kernel.warmup, grid=(1,), **launch.compile_options(tile))
+        self.binary, self.launches = self.compile(*args, **constants), 0
+
+    def __getitem__(self, grid):
+        def check(*args):
+            assert self.compile(*launch._as_tensors(args)) is self.binary, self.binary.name
+            self.launches += 1
+
+        return check
+
+
+def compile_in_place_of_launching(report):
+    """Calls `report(binary)` for each launch that `launch_aligned` has no binary for."""
 
     def compile_only(kernel, grid, tile, *args, **constants):
-        binary = kernel.warmup(*args, **constants, grid=grid, **launch.compile_options(tile))
-        rows.append({"op": op, "dim": dim, **case._asdict(), **describe(binary)})
+        cached = CachedLaunch(kernel, tile, args, constants)
+        report(cached.binary)
+        return cached
 
+    launch._compiled.clear()
     launch.launch = attention.launch = compile_only
+
+
+def compile_case(op, case, dim, training=True):
+    rows = []
+    compile_in_place_of_launching(
+        lambda binary: rows.append({"op": op, "dim": dim, **case._asdict(), **describe(binary)})
+    )
     dtype = torch.bfloat16 if case.item_size == 2 else torch.float32
     count = 110 if case.max_nodes == 128 else case.max_nodes
     graphs = -(-MANY_NODES // count) if case.many_graphs else 1
@@ -78,10 +104,9 @@ def compile_case(op, case, dim, training=True):
             torch.zeros(s, dtype=dtype) for s in [(graphs, count, dim), (2, 2, dim), (dim, dim)]
         )
         updates = [Update(score, proj, Options((bit, bit + 1), 0.2)) for bit in (0, 2, 4)]
-        per_graph = TILES["forward"][case].per_graph
-        _, relu_mask, states = hop.hop_forward(nodes, edges, updates[: 3 if per_graph else 1], training)
+        _, relu_mask, states = hop.hop_forward(nodes, edges, updates, training)
         if training and dim == 300:  # Only the forward kernel changes its method with D.
-            hop.hop_backward(nodes, relu_mask[:1], states[:0], nodes, edges, updates[:1])
+            hop.hop_backward(nodes, relu_mask, states, nodes, edges, updates)
     else:
         # Values for each relation and dropout need the most memory.
         score, values = torch.zeros(graphs, 2, 2, count), torch.zeros(graphs, 2, 2, count, dim, dtype=dtype)

@@ -11,17 +11,24 @@ import torch
 import triton
 
 from amgn_kernels import backends, parity
-from amgn_kernels.backends.triton.launch import compile_options
-from amgn_kernels.ops.graph_attention import triton as graph
-from tests.kernels.compile_ahead import AbsentGPU, describe
+from amgn_kernels.backends.triton import launch
+from tests.kernels.compile_ahead import AbsentGPU, compile_in_place_of_launching, describe
 from tests.kernels.graph_cases import bind, graph_inputs, random_edge_index
 
 CASES = {
     80: (torch.float32, {"score": "additive", "heads": 1, "dim": 16, "terms": "per edge"}),
-    86: (torch.float16, {"score": "dot", "heads": 4, "dim": 50, "terms": "by type", "shared": True}),
+    86: (torch.float16, {"score": "dot", "heads": 4, "dim": 50, "terms": "by type", "normalize": "sender"}),
     90: (
         torch.bfloat16,
-        {"score": "gatv2", "heads": 4, "dim": 32, "terms": "by features", "extras": True, "dropout": 0.1},
+        {
+            "score": "gatv2",
+            "heads": 4,
+            "dim": 32,
+            "terms": "by features",
+            "extras": True,
+            "shared": True,
+            "dropout": 0.1,
+        },
     ),
 }
 
@@ -32,15 +39,17 @@ class NumberedGPU(AbsentGPU):
 
 
 def compile_case(arch, dtype, case):
-    def compile_only(kernel, grid, tile, *args):
-        binary = kernel.warmup(*args, grid=grid, **compile_options(tile))
+    def report(binary):
         print(json.dumps({"arch": arch, "score": case["score"], **describe(binary)}), flush=True)
 
     triton.runtime.driver.set_active(NumberedGPU(arch))
-    graph.launch = compile_only
-    inputs, options = graph_inputs(random_edge_index(9, 9, 300), 9, 9, **case)
-    op, leaves = bind(inputs, options, "triton"), [tensor.to(dtype) for tensor in inputs.values()]
-    parity.results(op, leaves, bind(inputs, options, "reference")(*leaves))
+    compile_in_place_of_launching(report)
+    # Other sizes must take the same binaries, though the second row of their edges is not aligned.
+    for nodes, edges in ((16, 320), (9, 301)):
+        inputs, options = graph_inputs(random_edge_index(nodes, nodes, edges), nodes, nodes, **case)
+        op, leaves = bind(inputs, options, "triton"), [tensor.to(dtype) for tensor in inputs.values()]
+        parity.results(op, leaves, bind(inputs, options, "reference")(*leaves))
+    assert all(cached.launches for cached in launch._compiled.values())
 
 
 if __name__ == "__main__":

@@ -28,8 +28,6 @@ from tests.kernels.graph_cases import (
     random_edge_index,
 )
 
-cpp_targets = pytest.mark.parametrize("backend_name", ["cpp-portable", "cpp-avx2", "cpp-avx512"])
-
 
 @pytest.mark.parametrize("score", SCORES)
 @pytest.mark.parametrize("normalize", ["receiver", "sender"])
@@ -121,15 +119,18 @@ def test_one_tensor_as_query_key_and_value(target, score):
     parity.require(parity.ParityCheck(op("reference"), {"x": x}, torch.randn_like(x))(op(target.name)))
 
 
-@cpp_targets
+@graph_targets
 @pytest.mark.parametrize("score", ["scalars", "additive", "gatv2", "dot"])
 def test_each_gradient_can_be_the_only_one(target, score):
     inputs, options = graph_inputs(random_edge_index(6, 5, 20), 6, 5, score, terms="by features", extras=True)
-    op, upstream = bind(inputs, options, target.name), torch.randn(5 * 6 + 20 * 2)
+    inputs = {name: tensor.to(target.device) for name, tensor in inputs.items()}
+    op, upstream = bind(inputs, options, target.name, target.device), torch.randn(70, device=target.device)
     expected = parity.results(op, list(inputs.values()), upstream)[1:]
     for name, want in zip(inputs, expected, strict=True):
         leaves = inputs | {name: inputs[name].clone().requires_grad_()}
-        assert torch.equal(torch.autograd.grad(op(*leaves.values()), leaves[name], upstream)[0], want), name
+        (found,) = torch.autograd.grad(op(*leaves.values()), leaves[name], upstream)
+        # On a GPU each choice of gradients is another binary.
+        torch.testing.assert_close(found, want, **{"rtol": 0, "atol": 0} if found.is_cpu else {})
 
 
 @pytest.mark.parametrize("score", ["additive", "gatv2", "dot"])
@@ -218,7 +219,11 @@ def test_strided_inputs_and_narrow_indices(target):
         query.contiguous(), key.contiguous(), value.contiguous(), edge_index, backend=target.name
     )
     for indices in (edge_index.int(), edge_index.to(torch.uint8), edge_index.T.contiguous().T):
-        assert torch.equal(graph_attention(query, key, value, indices, backend=target.name), expected)
+        # A GPU's kernels are compiled for their strides, which can change the order of a sum.
+        exact = {"rtol": 0, "atol": 0} if target.device.type == "cpu" else {}
+        torch.testing.assert_close(
+            graph_attention(query, key, value, indices, backend=target.name), expected, **exact
+        )
 
 
 @main_targets

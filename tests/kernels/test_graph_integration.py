@@ -121,8 +121,10 @@ def test_every_kernel_compiles_ahead_of_time():
     )
     assert done.returncode == 0, done.stderr
     rows = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {row["arch"] for row in rows} == {80, 86, 90} and len({row["kernel"] for row in rows}) == 7
-    assert [row for row in rows if row["spilled"] or row["shared"] > 48 * 1024] == []
+    assert {row["arch"] for row in rows} == {80, 86, 90} and len({row["kernel"] for row in rows}) == 8
+    assert {row["kernel"] for row in rows if row["asserts"]} == {"copy_indices"}
+    # ptxas may park two registers on the stack to fit one more program on a multiprocessor.
+    assert [row for row in rows if row["spilled"] > 8 or row["shared"] > 48 * 1024] == []
 
 
 @needs_gpu

@@ -156,6 +156,6 @@ def _attend(
     degrees = _counts(sender, nodes).index_select(0, sender)
     operands = Operands(queries, keys, values, None, None, edge_keys, edge_values, None, row, degrees)
     options = GraphOptions("dot", layer.head_count, True, "append", scale=layer.dim_per_head**-0.5)
-    out, weights = attend(operands, edge_index, options, backend)
     wanted = weights_by_default if return_attention_weights is None else return_attention_weights
+    out, weights = attend(operands, edge_index, options, backend, bool(wanted))
     return layer.mlp(out), edge_index, cast(weights, out.dtype) if wanted else None

@@ -138,7 +138,7 @@ def _finish(
     listed: bool,
 ) -> Any:
     """The end of GATConv and GATv2Conv, whose weights are returned after dropout."""
-    out, weights = attend(operands, edge_index, options, backend)
+    out, weights = attend(operands, edge_index, options, backend, listed)
     out = cast(
         out,
         torch.promote_types(out.dtype, layer.att.dtype if options.score == "gatv2" else layer.att_src.dtype),
@@ -252,7 +252,7 @@ def _transformer(
         queries, keys, values, None, None, term, term, features, seed=new_seed(dropout, source.device)
     )
     options = GraphOptions("dot", layer.heads, False, "keep", 0.0, layer.out_channels**-0.5, dropout)
-    out, weights = attend(operands, edge_index, options, backend)
+    out, weights = attend(operands, edge_index, options, backend, listed)
     out = _join_heads(layer, out)
     if layer.root_weight:
         root = layer.lin_skip(target) if root is None else root

@@ -135,7 +135,7 @@ def rgat(
     dropout = float(layer.dropout) if layer.training else 0.0
     operands = Operands(queries, keys, values, None, bias, seed=new_seed(dropout, x.device))
     out, weights = attend(
-        operands, pairs, GraphOptions("additive", heads, slope=slope, dropout=dropout), backend
+        operands, pairs, GraphOptions("additive", heads, slope=slope, dropout=dropout), backend, listed
     )
     if not per_node:
         width = out.shape[1]

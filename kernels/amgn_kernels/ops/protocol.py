@@ -1,24 +1,28 @@
-"""What a backend of the bitmask ops provides. A module with these functions is one, and so is an object.
+"""What a backend provides for each op. A module with these functions is one, and so is an object.
 
-The ops have checked and cast the arguments, and never pass an empty tensor or more than `MAX_NODES` nodes.
+It has `refusal`, and the two functions of any of the ops. The ops have checked and cast the arguments, and never
+pass an empty tensor, or a bitmask of more than `MAX_NODES` nodes.
 """
 
 from collections.abc import Sequence
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from amgn_kernels.ops.graph_attention.arguments import Gradients, GraphOptions, Operands
+from amgn_kernels.ops.graph_attention.sorted_edges import SortedEdges
 from amgn_kernels.ops.hop.arguments import Update
 from amgn_kernels.ops.relation_attention.arguments import Options
 
 
-@runtime_checkable
 class Backend(Protocol):
-    """The attention alone. With only this, a hop is this attention and torch's matrix products."""
-
     def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """Why it cannot run on such tensors, or None if it can."""
+
+
+class AttentionBackend(Backend, Protocol):
+    """`relation_attention`. With only this, a hop is this attention and torch's matrix products."""
 
     def attention_forward(
         self,
@@ -55,7 +59,7 @@ class Backend(Protocol):
 
 
 class HopBackend(Backend, Protocol):
-    """A backend that also fuses the scores and the projections of a whole hop."""
+    """A whole hop, with its scores and projections."""
 
     def hop_forward(
         self, nodes: Tensor, edges: Tensor, updates: Sequence[Update], training: bool
@@ -72,3 +76,34 @@ class HopBackend(Backend, Protocol):
         updates: Sequence[Update],
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         """The gradients of the nodes, of each score weight and of each projection."""
+
+
+class GraphBackend(Backend, Protocol):
+    """`graph_attention`, and with it the fused layers and the bitmask ops past `MAX_NODES` nodes."""
+
+    def graph_forward(
+        self, operands: Operands, edges: SortedEdges, options: GraphOptions, with_weights: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Compute `reference.graph_attention(operands, edges.ends, edges.loops, options)`.
+
+        Args:
+            operands: The op's tensors, with heads and channels in one axis. The values in `edge_type` have
+                not been checked.
+            edges: `ends` is (2, count) int32, in range, and its last `loops` columns are the added self loops.
+            with_weights: Whether the weights are needed. Without it, they may be None.
+
+        Returns:
+            The (receivers, width) result in the values' dtype, and the (count, heads) float32 weights.
+        """
+
+    def graph_backward(
+        self,
+        grad_out: Tensor,
+        grad_weights: Tensor | None,
+        weights: Tensor,
+        operands: Operands,
+        edges: SortedEdges,
+        options: GraphOptions,
+        grads: Gradients,
+    ) -> None:
+        """Fill each of `grads` that is not None. Operands that are one tensor share one, which gets their sum."""

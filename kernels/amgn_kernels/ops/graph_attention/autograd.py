@@ -15,7 +15,7 @@ from amgn_kernels.ops.graph_attention.arguments import (
     Operands,
     node_counts,
 )
-from amgn_kernels.ops.graph_attention.sorted_edges import sorted_edges
+from amgn_kernels.ops.graph_attention.sorted_edges import CheckedEdges, sorted_edges
 from amgn_kernels.runtime.fallback import needs_reference, reference_gradients
 
 UNWANTED = -1  # The target of an operand that needs no gradient.
@@ -42,7 +42,9 @@ def edges_for(
 ) -> Any:
     if packed is not None:
         return backend_module(backend).PackedEdges(packed, edge_index, *node_counts(operands, options))
-    return sorted_edges(backend_module(backend).Edges, edge_index, *node_counts(operands, options))
+    return sorted_edges(
+        getattr(backend_module(backend), "Edges", CheckedEdges), edge_index, *node_counts(operands, options)
+    )
 
 
 def new_results(operands: Operands, edges: int, options: GraphOptions) -> tuple[Tensor, Tensor]:
@@ -51,10 +53,20 @@ def new_results(operands: Operands, edges: int, options: GraphOptions) -> tuple[
     return out, value.new_empty((edges, options.heads), dtype=torch.float32)
 
 
-def run_forward(operands: Operands, edges: Any, options: GraphOptions, backend: str) -> tuple[Tensor, Tensor]:
+def run_forward(
+    operands: Operands, edges: Any, options: GraphOptions, backend: str, with_weights: bool = True
+) -> tuple[Tensor, Tensor]:
     if not edges.count:
         return new_results(operands, 0, options)
-    return backend_module(backend).graph_forward(operands, edges, options)
+    return backend_module(backend).graph_forward(operands, edges, options, with_weights)
+
+
+def reached_targets(operands: Operands, targets: Sequence[int], grad_out: Tensor | None) -> Sequence[int]:
+    """A loss on the weights alone does not reach what only the messages use, which then gets no gradient."""
+    if grad_out is not None:
+        return targets
+    for_messages = {2, 6} if operands.edge_key is not None else {2, 6, 7}
+    return [UNWANTED if target in for_messages else target for target in targets]
 
 
 def new_gradients(operands: Operands, targets: Sequence[int]) -> dict[int, Tensor]:
@@ -131,5 +143,6 @@ class GraphAttentionFunction(torch.autograd.Function):
             return (None,) * (len(operands) + 1)
         if needs_reference(*upstream):
             return *slow_gradients(upstream, operands, edges.ends, options, targets), None
+        targets = reached_targets(operands, targets, upstream[0])
         grads = run_backward(upstream, weights, operands, edges, options, targets, backend)
         return *map(grads.get, range(len(operands))), None

@@ -11,7 +11,13 @@ from amgn_kernels.backends.abi import Matrix, fields
 from amgn_kernels.backends.cpp import CPU, call
 from amgn_kernels.ops.dropout import drop_threshold, keep_scale
 from amgn_kernels.ops.graph_attention.arguments import SCORES, Gradients, GraphOptions, Operands
-from amgn_kernels.ops.graph_attention.sorted_edges import RECEIVER, SENDER, SortedEdges, range_error
+from amgn_kernels.ops.graph_attention.sorted_edges import (
+    RECEIVER,
+    SENDER,
+    SortedEdges,
+    check_ends,
+    range_error,
+)
 
 
 class EdgeCopy(Structure):
@@ -48,11 +54,8 @@ class Edges(SortedEdges):
         self.ends = edge_index.new_empty((2, self.count), dtype=torch.int32)
         self._groups: dict[int, tuple[Grouping, Tensor]] = {}
         if not self._copy(edge_index, compare=False):
-            raise (
-                range_error("the senders in edge_index", edge_index[SENDER], senders)
-                or range_error("the receivers in edge_index", edge_index[RECEIVER], receivers)
-                or RuntimeError("edge_index changed while it was being read")
-            )
+            check_ends(edge_index, senders, receivers)
+            raise RuntimeError("edge_index changed while it was being read")
 
     def is_copy_of(self, edge_index: Tensor) -> bool:
         # Values are compared, because a write through NumPy or `.data` leaves a tensor's version as it was.
@@ -136,8 +139,9 @@ class _Call:
         return Matrix(self.pointer(tensor), tensor.shape[1])
 
 
-def graph_forward(operands: Operands, edges: Any, options: GraphOptions) -> tuple[Tensor, Tensor]:
-    """The (receivers, width) result and the (edges, heads) weights."""
+def graph_forward(
+    operands: Operands, edges: Any, options: GraphOptions, with_weights: bool
+) -> tuple[Tensor, Tensor]:
     value, prepared = operands.value, _Call(operands, edges, options, backward=False)
     out = value.new_empty((edges.nodes[RECEIVER], value.shape[1]), dtype=torch.float32)
     weights = out.new_empty((edges.count, options.heads))
@@ -155,7 +159,6 @@ def graph_backward(
     options: GraphOptions,
     grads: Gradients,
 ) -> None:
-    """Fill `grads`."""
     prepared = _Call(operands, edges, options, backward=True)
     arguments = prepared.arguments
     arguments.weights, arguments.grad_weights = prepared.pointer(weights), prepared.pointer(grad_weights)

@@ -143,7 +143,7 @@ def graph_attention(
     options = GraphOptions(
         score, heads, normalize == "sender", self_loops, float(negative_slope), float(scale), float(dropout)
     )
-    out, weights = attend(operands, edge_index, options, backend)
+    out, weights = attend(operands, edge_index, options, backend, return_weights)
     out = out.unflatten(1, (heads, value.shape[2]))
     return (out, weights) if return_weights else out
 
@@ -167,9 +167,12 @@ def choose_graph_backend(backend: str, device: torch.device, dtype: torch.dtype)
 
 
 def attend(
-    operands: Operands, edge_index: Tensor, options: GraphOptions, backend: str
+    operands: Operands, edge_index: Tensor, options: GraphOptions, backend: str, with_weights: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """`graph_attention` with heads and channels in one axis: a (receivers, width) result, and weights."""
+    """`graph_attention` with heads and channels in one axis: a (receivers, width) result, and weights.
+
+    Without `with_weights`, a backend may give None for them.
+    """
     if type(edge_index) is not Tensor and hasattr(edge_index, "as_tensor"):  # PyG's EdgeIndex.
         edge_index = edge_index.as_tensor()
     device = check_operands(operands, edge_index, options)
@@ -189,5 +192,5 @@ def attend(
         return attention_op(*operands, edge_index, packed, *options, targets, backend)
     edges = edges_for(operands, edge_index, None, options, backend)
     if max(targets) == UNWANTED:
-        return run_forward(operands, edges, options, backend)
+        return run_forward(operands, edges, options, backend, with_weights)
     return GraphAttentionFunction.apply(*operands, (edges, options, targets, backend))

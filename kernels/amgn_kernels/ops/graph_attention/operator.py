@@ -18,6 +18,7 @@ from amgn_kernels.ops.graph_attention.autograd import (
     edges_for,
     new_gradients,
     new_results,
+    reached_targets,
     restore_sharing,
     run_backward,
     run_forward,
@@ -120,6 +121,7 @@ def _gradients(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         return *slow_gradients(upstream, operands, ends, options, targets), *[None] * (
             len(args) - len(operands)
         )
+    targets = args[-2] = list(reached_targets(Operands(*tensors[:-2]), targets, upstream[0]))
     numbers = [number for number, target in enumerate(targets) if number == target]
     grads = dict(zip(numbers, _backward_op(*upstream, weights, *args), strict=True))
     return tuple(map(grads.get, range(len(args))))

@@ -2,11 +2,12 @@
 
 import threading
 import weakref
-from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from amgn_kernels.ops.graph_attention.reference import with_self_loops
 
 SENDER, RECEIVER = 0, 1  # The rows of an edge_index.
 MAX_COUNT = 2**31 - 1  # Edges and nodes are numbered in int32.
@@ -16,7 +17,7 @@ _kept: dict[tuple[Any, ...], tuple[weakref.ref[Tensor], "SortedEdges"]] = {}
 _lock = threading.Lock()
 
 
-class SortedEdges(ABC):
+class SortedEdges:
     """A backend's own copy of the edges, which later changes to the caller's tensor cannot reach."""
 
     ends: Tensor  # (2, count) int32, with the added self loops last
@@ -30,9 +31,25 @@ class SortedEdges(ABC):
                 f"edge_index has edges, but there are {senders} senders and {receivers} receivers"
             )
 
-    @abstractmethod
     def is_copy_of(self, edge_index: Tensor) -> bool:
-        """Whether the tensor that these edges came from is unchanged."""
+        """Whether the tensor that these edges came from is unchanged. On a GPU this waits for the device."""
+        return bool((self.ends[:, : edge_index.shape[1]] == edge_index).all())
+
+
+class CheckedEdges(SortedEdges):
+    """For a registered backend: the edges in the caller's order, with every index known to be in range."""
+
+    def __init__(self, edge_index: Tensor, senders: int, receivers: int, loops: int) -> None:
+        super().__init__(edge_index, senders, receivers, loops)
+        check_ends(edge_index, senders, receivers)
+        self.ends = with_self_loops(edge_index.int(), loops)
+
+
+def check_ends(edge_index: Tensor, senders: int, receivers: int) -> None:
+    """Raise IndexError for a node that does not exist. On a GPU this waits for the device."""
+    for name, ends, count in zip(("senders", "receivers"), edge_index, (senders, receivers), strict=True):
+        if ends.numel() and (error := range_error(f"the {name} in edge_index", ends, count)):
+            raise error
 
 
 def range_error(name: str, indices: Tensor, count: int) -> IndexError | None:

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from amgn_kernels.backends import cpp
 from amgn_kernels.backends.cpp import CPU
 from amgn_kernels.ops.projection import cpp as native
+from amgn_kernels.ops.projection.joined import JoinedProjection
 from amgn_kernels.runtime import onednn
 from amgn_kernels.runtime.fallback import needs_reference
 from amgn_kernels.runtime.library import define
@@ -23,7 +24,7 @@ def project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None
     """`F.linear(x, weight, bias)` for up to four pairs, by whichever library is fastest for their size.
 
     On a CPU, small weights go through one C++ kernel, which reads the (rows, inputs) `x` once and sums its
-    gradient while that is in cache.
+    gradient while that is in cache. On a GPU, all pairs are one product.
     """
     rows, inputs = x.shape
     outputs = sum([weight.shape[0] for weight in weights])
@@ -35,6 +36,8 @@ def project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None
         from torch.fx.experimental.symbolic_shapes import statically_known_true
 
         few = statically_known_true(few)
+    if not x.is_cpu and not traced and len(weights) > 1:
+        return JoinedProjection.apply(x, *weights, *biases)
     if few or not x.is_cpu:
         return [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     if inputs * outputs > _CACHED_WEIGHTS or not _is_native(x, weights, biases):
@@ -91,8 +94,14 @@ def _run_backward(
 def _backward(
     run: Any, upstream: Sequence[Tensor], saved: Sequence[Tensor], wanted: Sequence[bool]
 ) -> list[Tensor | None]:
-    """The gradients of x, of each weight, and of each bias."""
+    """The gradients of x, of each weight, and of each bias. A layer that is unused gets None."""
     x, *weights = saved
+    used = [k for k, grad in enumerate(upstream) if grad is not None]
+    if len(used) < len(weights):
+        places = [0, *(1 + k for k in used), *(1 + len(weights) + k for k in used)]
+        some = [upstream[k] for k in used], [x, *(weights[k] for k in used)], [wanted[at] for at in places]
+        given = dict(zip(places, _backward(run, *some), strict=True)) if used else {}
+        return [given.get(at) for at in range(len(wanted))]
     if needs_reference(*upstream):
         for_x: Any = sum(grad @ weight for grad, weight in zip(upstream, weights, strict=True))
         plain = [for_x, *(grad.T @ x for grad in upstream), *(grad.sum(0) for grad in upstream)]
@@ -106,6 +115,7 @@ class ProjectionFunction(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
         count = len(parameters) // 2
         ctx.save_for_backward(x, *parameters[:count])
+        ctx.set_materialize_grads(False)
         return tuple(native.project_forward(x, parameters[:count], parameters[count:]))
 
     @staticmethod
@@ -130,6 +140,7 @@ _backward_op = define(
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
     x, weights, biases = inputs
     ctx.save_for_backward(x, *weights)
+    ctx.set_materialize_grads(False)
     ctx.wanted = [tensor.requires_grad for tensor in (x, *weights, *biases)]
 
 

@@ -1,0 +1,145 @@
+"""How much the host does for a GPU. Our tensors are on the meta device, where waiting for a value is an error."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from amgn_kernels import backends, fuse, graph_attention, parity
+from amgn_kernels.backends import cuda
+from amgn_kernels.backends.triton import launch
+from tests.kernels.cases import hop_inputs
+from tests.kernels.graph_cases import random_edge_index
+
+PAPER = (0, 1), (2, 3), (4, 5)
+_FREE = {
+    "empty",
+    "new_empty",
+    "empty_like",
+    "empty_strided",
+    "_unsafe_view",
+    "scalar_tensor",
+    "promote_types",
+}
+
+
+class Host(TorchDispatchMode):
+    """Lists every call of a torch operator or of our kernels, and those that start work on the device.
+
+    An operator counts once, though some, such as a sort, start several kernels.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.launches = [], []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        name = operator.overloadpacket.__name__
+        if name != "detach":  # Autograd makes these only for a dispatch mode.
+            self.record(name, launches=not operator.is_view and name not in _FREE)
+        return operator(*args, **kwargs or {})
+
+    def record(self, name, launches=True):
+        self.calls.append(name)
+        self.launches += [name] * launches
+
+    def watch(self, run):
+        """The third call, which finds all its binaries cached."""
+        for _ in range(3):
+            self.calls, self.launches = [], []
+            with (
+                self,
+                mock.patch("torch._C._len_torch_dispatch_stack", lambda: 0),
+            ):  # Or the ops see a tracer.
+                run()
+        return self
+
+
+@pytest.fixture(autouse=True)
+def _poisoned_buffers():
+    """Filling a buffer would be a launch."""
+
+
+@pytest.fixture
+def host(monkeypatch):
+    host = Host()
+
+    def through_triton(kernel, *_):
+        host.record(f"uncached {kernel.fn.__name__}")
+        binary = mock.MagicMock()
+        binary.__getitem__.return_value = lambda *args: host.record(kernel.fn.__name__)
+        return binary
+
+    monkeypatch.setattr(launch, "_compiled", {})
+    monkeypatch.setattr(launch, "launch", through_triton)
+    monkeypatch.setattr(cuda, "call", lambda name, *_: host.record(name))
+    for name in ("triton", "cuda"):
+        monkeypatch.setattr(backends.load(name), "refusal", lambda device, dtype: None)
+    backends._choose.cache_clear()
+    yield host
+    backends._choose.cache_clear()
+    assert not [name for name in host.calls if name.startswith("uncached")]
+
+
+def hop(backend, *, backward):
+    edges = torch.empty(32, 110, 110, dtype=torch.uint8, device="meta")
+    inputs = [t.requires_grad_(backward) for t in hop_inputs(edges, 300, PAPER, torch.bfloat16, "meta")]
+    op, upstream = parity.bind_hop(edges, PAPER, backend=backend), torch.empty_like(inputs[0])
+    return (lambda: torch.autograd.grad(op(*inputs), inputs, upstream)) if backward else lambda: op(*inputs)
+
+
+@pytest.mark.parametrize(
+    ("backend", "backward", "launches", "calls"),
+    [("triton", False, 3, 7), ("triton", True, 11, 25), ("cuda", False, 7, 16), ("cuda", True, 16, 41)],
+)
+def test_a_hop(host, backend, backward, launches, calls):
+    host.watch(hop(backend, backward=backward))
+    assert (len(host.launches), len(host.calls)) == (launches, calls), host.calls
+    assert host.launches.count("bmm") == backward
+
+
+def test_a_hops_weights_take_their_gradients_without_a_copy(host):
+    assert all(grad.is_contiguous() for name in ("triton", "cuda") for grad in hop(name, backward=True)())
+    host.calls.clear()
+
+
+@pytest.mark.parametrize(
+    ("edges", "backward", "passes"),
+    [
+        (200, False, ["attend"]),
+        (9000, False, ["attend"] * 2),  # Only here can a node be a hub.
+        (200, True, ["attend", "normalize", "owner_gradients", "sort", "index_groups", "other_gradients"]),
+    ],
+)
+def test_graph_attention_makes_only_the_passes_that_it_needs(host, edges, backward, passes):
+    query, key, value = (torch.empty(50, 2, 8, device="meta", requires_grad=backward) for _ in range(3))
+    kept = torch.empty(2, edges, dtype=torch.long, device="meta")
+
+    def run(edge_index):
+        out = graph_attention(query, key, value, edge_index, backend="triton")
+        return backward and torch.autograd.grad(out, (query, key, value), torch.empty_like(out))
+
+    sorting = ["sort", "index_groups"]
+    assert host.watch(lambda: run(torch.empty_like(kept))).launches == ["copy_indices", *sorting, *passes]
+    assert host.watch(lambda: run(kept)).launches == [
+        "copy_indices",
+        *(p for p in passes if p not in sorting),
+    ]
+
+
+@pytest.mark.parametrize(("name", "launches"), [("GATConv", 20), ("GATv2Conv", 23), ("TransformerConv", 21)])
+def test_a_fused_layer_makes_at_most_half_of_pygs_launches(host, name, launches):
+    layer = getattr(pytest.importorskip("torch_geometric").nn, name)(16, 8, heads=2)
+    found = []
+    for form, device in ((layer, "cpu"), (fuse(copy.deepcopy(layer), backend="triton").to("meta"), "meta")):
+        x, upstream = torch.randn(2, 300, 16).to(device)
+        edge_indices = [random_edge_index(300, 300, 2000).to(device) for _ in range(3)]
+        leaves = [x.requires_grad_(), *form.parameters()]
+
+        def run(form=form, x=x, upstream=upstream, edge_indices=edge_indices, leaves=leaves):
+            torch.autograd.grad(form(x, edge_indices.pop()), leaves, upstream)
+
+        found.append(len(host.watch(run).launches))
+    assert found[1] == launches <= found[0] / 2
