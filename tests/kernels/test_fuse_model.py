@@ -193,7 +193,7 @@ def test_it_says_what_it_fused_and_what_it_left(caplog):
     left = {
         "message": Doubled(8, 4),
         "propagate": Reversed(8, 4),
-        "mean": conv.GATConv(8, 4, aggr="mean"),
+        "Mean": conv.GATConv(8, 4, aggr="mean"),
         "target_to_source": conv.GATConv(8, 4, flow="target_to_source"),
         "f-scaled": conv.RGATConv(8, 4, 3, mod="f-scaled"),
         "no adapter": conv.AGNNConv(),

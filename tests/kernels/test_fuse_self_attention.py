@@ -19,25 +19,19 @@ def call(layer, x, adj, mask, query):
     return layer(x, adj, mask, query)
 
 
-def fused_only(layer, backend):
-    """Its own code is disabled after the swap, so that it cannot be what passes."""
-    fused = fuse(layer, backend=backend)
-    fused.attend = None
-    return fused
-
-
 def check_recorded(project, folder, backend, device, dtype):
     record = json.loads((folder / "layers" / f"{project}.json").read_text())
     state = {key: torch.tensor(value, dtype=dtype) for key, value in record.pop("state_dict").items()}
     data = {key: torch.tensor(value, dtype=dtype, device=device) for key, value in record.items()}
     kind, types = LAYERS[project]
-    layer = fused_only(kind(6, 4, 5, types).to(device, dtype), backend)
+    layer = fuse(kind(6, 4, 5, types).to(device, dtype), backend=backend)
     layer.load_state_dict(state)
     x = data["input_state"].requires_grad_()
     out = call(layer, x, data["adj"], data["mask"], data["query_vec"])
     found = out, *torch.autograd.grad(out, x, data["grad_output"])
     tolerance = 100 * torch.finfo(dtype).eps
     torch.testing.assert_close(found, (data["output"], data["grad_input"]), rtol=tolerance, atol=tolerance)
+    assert calls(layer) == [(1, 0)]
 
 
 @projects
@@ -58,7 +52,7 @@ def test_outputs_and_all_gradients_match_the_pair_form(target, project, dropout,
     kind, types = LAYERS[project]
     plain = kind(6, 4, 5, types, dropout).to(target.device)
     plain.q_attn = gated
-    fused = fused_only(copy.deepcopy(plain), target.name)
+    fused = fuse(copy.deepcopy(plain), backend=target.name)
     adj = (torch.randint(types + 1, (2, 11, 11)) * (torch.rand(2, 11, 1) < 0.8)).float().to(target.device)
     x, mask, query = (
         torch.rand(s, device=target.device).requires_grad_() for s in [(2, 11, 6), (2, 11, 1), (2, 5)]
@@ -76,7 +70,7 @@ def test_outputs_and_all_gradients_match_the_pair_form(target, project, dropout,
             )
         )
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
-    assert list(fused.state_dict()) == list(plain.state_dict())
+    assert list(fused.state_dict()) == list(plain.state_dict()) and calls(fused) == [(1, 0)]
 
 
 def test_a_changed_copy_of_the_layer_is_left_alone(caplog):

@@ -72,6 +72,7 @@ def host(monkeypatch):
         binary.__getitem__.return_value = lambda *args: host.record(kernel.fn.__name__)
         return binary
 
+    backends.kernels("triton", "relation_attention")  # So that it does not import the stand-in.
     monkeypatch.setattr(launch, "_compiled", {})
     monkeypatch.setattr(launch, "launch", through_triton)
     monkeypatch.setattr(cuda, "call", lambda name, *_: host.record(name))

@@ -5,17 +5,18 @@ Either of the last two raises `NotCovered` to have the layer's own code run: `se
 for one call.
 """
 
-import copy
 from collections.abc import Iterator
 from functools import cache, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from amgn_kernels.adapters import dense, gat_conv_e, pyg, self_attention
 from amgn_kernels.adapters.common import Forward, NotCovered
 from amgn_kernels.adapters.report import Calls, FusionReport, LayerReport, log
+from amgn_kernels.adapters.settings import SETTINGS, Family, remember
 from amgn_kernels.adapters.unrecognised import looks_like_attention
 from amgn_kernels.backends import check_name
 from amgn_kernels.runtime.torch_private import is_transformed
@@ -56,7 +57,11 @@ def fuse(model: M, *, backend: str = "auto") -> M:
         except NotCovered as reason:
             log.warning("left %s as it was: %s", label, reason)
             continue
-        layer.__class__ = _fused_class(cast(Any, type(layer)), forward, backend)
+        if family := _family(layer, forward):
+            remember(layer, family)
+        # A parametrization's class must stay outermost, where torch looks for it.
+        base: Any = type_before_parametrizations(layer)
+        layer.__class__ = _rebased(type(layer), base, _fused_class(base, forward, backend))
         layer.__dict__["_fusion_calls"] = Calls(label)
         log.info("fused %s", label)
     if not layers:
@@ -113,13 +118,30 @@ def register_adapter(layer_class: type[nn.Module], forward: Forward) -> None:
 
 
 def _is_fused(layer: nn.Module) -> bool:
-    return "unfused_class" in vars(type(layer))
+    return hasattr(type(layer), "unfused_class")
+
+
+def _rebased(kind: Any, old: type, new: type) -> Any:
+    """`new` in place of `old`, under copies of any classes that were put on top of it at run time."""
+    if kind is old or not issubclass(kind, old):
+        return new if kind is old else kind
+    members = {name: value for name, value in vars(kind).items() if name not in ("__dict__", "__weakref__")}
+    return type(kind)(kind.__name__, tuple(_rebased(base, old, new) for base in kind.__bases__), members)
 
 
 def _restore(layer: Any) -> Any:
-    layer.__class__ = layer.unfused_class
+    fused = next(kind for kind in type(layer).__mro__ if "unfused_class" in vars(kind))
+    layer.__class__ = _rebased(type(layer), fused, layer.unfused_class)
     del layer.__dict__["_fusion_calls"]
+    layer.__dict__.pop(SETTINGS, None)
     return layer
+
+
+def _family(layer: nn.Module, forward: Forward) -> Family | None:
+    """That of a layer which was probed."""
+    if forward in _registered.values():
+        return None
+    return getattr(next(adapter for adapter in _ADAPTERS if adapter.recognises(layer)), "FAMILY", None)
 
 
 def _is_recognised(layer: nn.Module) -> bool:
@@ -164,12 +186,15 @@ def _is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def _check_context() -> None:
+def _check_context(layer: Any) -> None:
     """A saved graph should run without this package, and the kernels have no rules for torch.func."""
     if _is_exporting() or torch.jit.is_tracing():
         raise NotCovered("it is being exported or traced")
     if is_transformed():
         raise NotCovered("it is under torch.func or forward-mode differentiation")
+    if "parametrizations" in layer._modules and list(layer.parametrizations.buffers()):
+        # Such as spectral_norm, which takes a step whenever its weight is read.
+        raise NotCovered("one of its own weights has a parametrization that keeps state")
 
 
 def _new_fused(base: type, forward: Forward, backend: str) -> Any:
@@ -178,11 +203,17 @@ def _new_fused(base: type, forward: Forward, backend: str) -> Any:
     return layer
 
 
-@cache
 def _fused_class(base: Any, fused_forward: Forward, backend: str) -> Any:
+    return _subclass(base, base.forward, fused_forward, backend)
+
+
+@cache
+def _subclass(base: Any, original: Any, fused_forward: Forward, backend: str) -> Any:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            _check_context()
+            _check_context(self)
+            if base.forward is not original:
+                raise NotCovered("its class's forward() was replaced after fuse()")
             out = fused_forward(self, backend, *args, **kwargs)
         except NotCovered as reason:
             self._fusion_calls.count(reason.args[0] if reason.args else "its adapter declined")
@@ -196,7 +227,9 @@ def _fused_class(base: Any, fused_forward: Forward, backend: str) -> Any:
 
     def prepare_scriptable(self: Any) -> Any:
         self._fusion_calls.count("TorchScript compiles it, and unfuses it in any model around it")
-        return _restore(copy.copy(self))
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return _restore(twin)
 
     # torch.compile limits the recompilations of each code object, so classes must not share one.
     forward.__code__ = forward.__code__.replace(co_name=f"fused_{base.__name__}")

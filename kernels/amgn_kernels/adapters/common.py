@@ -1,8 +1,6 @@
 """What the adapters share: the way to decline, checks of a call, and projections."""
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -87,64 +85,3 @@ def add_to(out: Tensor, other: Tensor | None) -> Tensor:
     if other is None:
         return out
     return out.add_(other) if out.dtype == other.dtype else out + other
-
-
-@contextmanager
-def probing(layer: nn.Module, dtype: torch.dtype, family: str) -> Iterator[Any]:
-    """A copy of `layer` on the CPU with random weights, on which to compare its own code with an adapter's.
-
-    Many projects copy a class and change it, so its name proves nothing. The random state is left as it was.
-    """
-    try:
-        with (
-            torch.random.fork_rng([]),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autocast("cpu", enabled=False),
-        ):
-            twin = copy.deepcopy(layer).to("cpu", dtype).requires_grad_()
-            torch.default_generator.manual_seed(0)
-            for parameter in twin.parameters():
-                parameter.data.normal_(std=max(parameter.shape, default=1) ** -0.5)
-            yield twin
-    except (
-        AssertionError,
-        AttributeError,
-        IndexError,
-        KeyError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-    ) as error:
-        raise NotCovered(f"it could not be checked against {family} ({error})") from error
-
-
-def agrees(layer: nn.Module, forward: Forward, *args: Any, **kwargs: Any) -> bool:
-    """Whether `forward` gives the results, gradients and buffers of the layer's own code, in both modes."""
-    for training in (False, True):
-        found = []
-        for ours in (False, True):
-            twin = copy.deepcopy(layer).train(training)
-            torch.default_generator.manual_seed(1)
-            out = forward(twin, "reference", *args, **kwargs) if ours else twin.forward(*args, **kwargs)
-            first = out if isinstance(out, Tensor) else out[0]
-            torch.default_generator.manual_seed(2)
-            grads = torch.autograd.grad(
-                first, list(twin.parameters()), torch.randn_like(first), materialize_grads=True
-            )
-            found.append((out, torch.cat([grad.flatten() for grad in grads]), list(twin.buffers())))
-        if not _close(*found):
-            return False
-    return True
-
-
-def _close(theirs: Any, ours: Any) -> bool:
-    if isinstance(theirs, Tensor) and isinstance(ours, Tensor):
-        if theirs.shape != ours.shape:
-            return False
-        if not theirs.is_floating_point():
-            return torch.equal(theirs, ours)
-        return bool((theirs - ours).norm() <= torch.finfo(theirs.dtype).eps ** 0.5 * theirs.norm())
-    if type(theirs) is not type(ours) or not isinstance(theirs, tuple | list) or len(theirs) != len(ours):
-        return False
-    return all(map(_close, theirs, ours))

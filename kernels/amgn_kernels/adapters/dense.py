@@ -11,12 +11,12 @@ from amgn_kernels.adapters.common import (
     Forward,
     NotCovered,
     add_to,
-    agrees,
     check_features,
     is_plain_linear,
     linear,
-    probing,
 )
+from amgn_kernels.adapters.probe import agrees, awkward, features, probing, trials
+from amgn_kernels.adapters.settings import Family, check_unchanged
 from amgn_kernels.backends import choose
 from amgn_kernels.ops.dropout import new_seed
 from amgn_kernels.ops.graph_attention.adjacency import ListedAdjacency
@@ -25,6 +25,8 @@ from amgn_kernels.ops.graph_attention.op import attend
 from amgn_kernels.ops.relation_attention.op import attention_weights, relation_attention
 from amgn_kernels.runtime.arguments import cast
 from amgn_kernels.runtime.torch_private import is_traced
+
+FAMILY = Family("pyGAT's layer", ("W", "a", "leakyrelu", "dropout", "concat"))
 
 _FEW_EDGES = 1000  # With no more than this, starting the work costs more than doing it.
 _FEW_NODES = 64  # On a CPU, pyGAT's few operations on this many nodes take less time than a fused call.
@@ -119,12 +121,12 @@ def recognises(layer: nn.Module) -> bool:
 def select(layer: Any) -> Forward:
     if list(inspect.signature(layer.forward).parameters)[1:] != ["adj"] or "forward" in vars(layer):
         raise NotCovered("its forward() is not pyGAT's")
-    with probing(layer, torch.float64, "pyGAT's layer") as twin:
-        adj = torch.randn(9, 9, dtype=torch.float64).round()
-        adj[0] = 0
-        x = torch.randn(9, len(twin.W), dtype=torch.float64)
-        if not agrees(twin, _with_torchs_dropout, x, adj):
-            raise NotCovered("it computes something other than pyGAT's layer")
+    with probing(layer, torch.float64, FAMILY) as twin:
+        for nodes, scale in trials(1e3):
+            adj = awkward(nodes, nodes, largest=torch.finfo(torch.float32).max)
+            adj[0], adj[1] = 0, 1
+            if not agrees(twin, _with_torchs_dropout, features(nodes, len(twin.W), scale=scale), adj):
+                raise NotCovered(f"it computes something other than {FAMILY.title}")
     return pygat
 
 
@@ -154,6 +156,7 @@ def pygat(layer: Any, backend: str, x: Any = None, /, adj: Any = None, **named: 
         raise NotCovered("adj is a batch, or is empty")
     if backend == "auto" and x.is_cpu and x.shape[0] <= _FEW_NODES:
         raise NotCovered("its graph is so small that its dense products are faster")
+    check_unchanged(layer)
     slope, dropout = float(layer.leakyrelu.negative_slope), float(layer.dropout) if layer.training else 0.0
     listed, nodes = _listed(backend, x, adj, 1, positive_only=True), x.shape[0]
     if listed is None:

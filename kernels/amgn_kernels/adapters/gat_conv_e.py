@@ -15,19 +15,36 @@ from torch.nn import functional as F
 from amgn_kernels.adapters.common import (
     Forward,
     NotCovered,
-    agrees,
     check_features,
     checked_indices,
     is_plain_linear,
     is_unhooked,
-    probing,
 )
-from amgn_kernels.adapters.message_passing import check_aggregation, check_call, plain
+from amgn_kernels.adapters.message_passing import check_call, check_messages, plain
+from amgn_kernels.adapters.probe import agrees, features, probing, trials
+from amgn_kernels.adapters.settings import Family, check_unchanged
 from amgn_kernels.ops.graph_attention.arguments import GraphOptions, Operands
 from amgn_kernels.ops.graph_attention.op import attend
 from amgn_kernels.ops.graph_attention.reference import with_self_loops
 from amgn_kernels.ops.projection.op import project
 from amgn_kernels.runtime.arguments import cast
+
+FAMILY = Family(
+    "QA-GNN's and GreaseLM's layer",
+    (
+        "emb_dim",
+        "head_count",
+        "dim_per_head",
+        "n_ntype",
+        "n_etype",
+        "node_dim",
+        "decomposed_layers",
+        "message",
+        "aggregate",
+        "update",
+    ),
+    calls=("edge_encoder", "linear_query", "linear_key", "linear_msg", "mlp"),
+)
 
 _PARAMETERS = ["x", "edge_index", "edge_type", "node_type", "node_feature_extra", "return_attention_weights"]
 _ROW_WISE = (nn.Linear, nn.BatchNorm1d, nn.ReLU, nn.GELU, nn.LayerNorm)
@@ -41,20 +58,24 @@ def select(layer: Any) -> Forward:
     parameters = inspect.signature(layer.forward).parameters
     if list(parameters) != _PARAMETERS or "forward" in vars(layer):
         raise NotCovered("its forward() is neither QA-GNN's nor GreaseLM's")
-    # The originals make their one-hot vectors in float32.
-    with probing(layer, torch.float32, "QA-GNN's and GreaseLM's layer") as twin:
-        if hasattr(twin, "aggr_module"):
-            check_aggregation(twin)
-        x, extra = torch.randn(2, 12, twin.emb_dim)
-        edge_index = torch.randint(11, (2, 40))
-        edge_index[:, 0] = 0
-        call = x, edge_index, torch.randint(twin.n_etype, (40,)), torch.randint(twin.n_ntype, (12,)), extra
+    check_messages(layer)
+    # The originals make their one-hot vectors in float32, whose rounding allows only moderately large scores.
+    with probing(layer, torch.float32, FAMILY) as twin:
+        calls = [_probe(twin, nodes, scale) for nodes, scale in trials(6.0)]
+        calls.append((*calls[0], not parameters[_PARAMETERS[-1]].default))
         for forward in (_with_edges, _for_given_edges):
-            if agrees(twin, forward, *call) and agrees(
-                twin, forward, *call, not parameters[_PARAMETERS[-1]].default
-            ):
+            if all(agrees(twin, forward, *call) for call in calls):
                 return forward
-    raise NotCovered("it computes something other than QA-GNN's and GreaseLM's layer")
+    raise NotCovered(f"it computes something other than {FAMILY.title}")
+
+
+def _probe(layer: Any, nodes: int, scale: float) -> tuple[Any, ...]:
+    """Arguments in which node 0 is linked both ways to all but the last node, which has no edge."""
+    x, extra = features(2, nodes, layer.emb_dim, scale=scale, dtype=torch.float32)
+    star = torch.stack([torch.arange(nodes - 1), torch.zeros(nodes - 1, dtype=torch.long)])
+    edge_index = torch.cat([star, star.flip(0), torch.randint(nodes - 1, (2, 3 * nodes))], 1)
+    edge_type = torch.randint(layer.n_etype, edge_index.shape[1:])
+    return x, edge_index, edge_type, torch.randint(layer.n_ntype, (nodes,)), extra
 
 
 def _with_edges(layer: Any, backend: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -131,12 +152,15 @@ def _attend(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     check_features(x, backend)
     check_call(layer, edge_index)
+    check_unchanged(layer)
     modules = layer.linear_query, layer.linear_key, layer.linear_msg
     if not all(map(is_plain_linear, modules)):
         raise NotCovered("one of its projections is hooked, or is not a plain linear layer")
     edge_index, nodes, types = plain(edge_index), x.shape[0], layer.n_ntype
     if edge_type.shape != edge_index.shape[1:] or node_type.shape != (nodes,):
         raise NotCovered("edge_type or node_type has the wrong shape")
+    if not nodes:
+        raise NotCovered("it has no nodes")
 
     # Unchecked, a bad type could pass for another kind.
     node_type = checked_indices(node_type, types)

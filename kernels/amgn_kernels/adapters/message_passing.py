@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amgn_kernels.adapters.common import NotCovered
+from amgn_kernels.adapters.common import NotCovered, is_unhooked
 from amgn_kernels.ops.graph_attention.checks import INDEX_DTYPES
+
+GENERATED = ("propagate", "edge_updater")  # PyG writes these for each subclass that does not have its own.
 
 _HOOKS = [
     f"_{step}_forward_{when}hooks"
@@ -16,11 +18,23 @@ _HOOKS = [
 _FOR_FALSE: dict[str, bool] = {}
 
 
-def check_aggregation(layer: Any) -> None:
-    if type(layer.aggr_module).__name__ != "SumAggregation":
-        raise NotCovered(f"it has aggr={layer.aggr!r}, and only a sum is covered")
-    if layer.flow != "source_to_target":
-        raise NotCovered(f"it has flow={layer.flow!r}")
+def check_messages(layer: Any) -> None:
+    """Decline a layer that does not sum its messages from senders to receivers. That can change at any time."""
+    state = layer.__dict__
+    aggregation = state["_modules"].get("aggr_module")
+    if aggregation is not None:
+        if type(aggregation).__name__ != "SumAggregation":
+            raise NotCovered(f"it aggregates by {type(aggregation).__name__}, and only a sum is covered")
+        if not is_unhooked(aggregation):
+            raise NotCovered("its aggregation has hooks")
+    if state.get("flow", "source_to_target") != "source_to_target":
+        raise NotCovered(f"it has flow={state['flow']!r}")
+    for method in GENERATED:
+        # PyG's own setters put its methods on the layer too.
+        if method in state and not str(getattr(state[method], "__module__", "")).startswith(
+            "torch_geometric."
+        ):
+            raise NotCovered(f"it has its own {method}()")
 
 
 def check_call(layer: Any, edge_index: Any) -> None:
@@ -28,6 +42,7 @@ def check_call(layer: Any, edge_index: Any) -> None:
     state = layer.__dict__
     if state.get("_explain"):
         raise NotCovered("it is being explained")
+    check_messages(layer)
     for hooks in _HOOKS:
         if state.get(hooks):
             raise NotCovered("it has message-passing hooks")

@@ -1,6 +1,7 @@
 """PyG's attention layers. PyG is imported only once a model has been seen to use it."""
 
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ from amgn_kernels.adapters.common import (
 )
 from amgn_kernels.adapters.dense import dense_gat
 from amgn_kernels.adapters.message_passing import (
-    check_aggregation,
+    GENERATED,
     check_call,
+    check_messages,
     edge_features,
     plain,
     wants_weights,
@@ -31,7 +33,6 @@ from amgn_kernels.ops.graph_attention.reference import drop_weights
 from amgn_kernels.runtime.arguments import cast
 
 _METHODS = ("forward", "message", "edge_update", "aggregate", "update", "message_and_aggregate")
-_GENERATED = ("propagate", "edge_updater")  # PyG writes these for each subclass that does not have its own.
 
 
 def _base(layer: nn.Module) -> Any:
@@ -47,24 +48,42 @@ def recognises(layer: nn.Module) -> bool:
 
 def select(layer: Any) -> Forward:
     base = _base(layer)
+    _check_layer(layer, type(layer), base.__name__)
     for method in _METHODS:
-        if method in vars(layer) or getattr(type(layer), method, None) is not getattr(base, method, None):
+        if getattr(type(layer), method, None) is not getattr(base, method, None):
             raise NotCovered(f"it has its own {method}()")
     if base.__name__ == "DenseGATConv":
         return forward
-    for method in _GENERATED:
+    for method in GENERATED:
         original = getattr(type(layer), f"_orig_{method}", getattr(type(layer), method))
         if not original.__module__.startswith("torch_geometric."):
             raise NotCovered(f"it has its own {method}()")
-    check_aggregation(layer)
-    if getattr(layer, "mod", None) is not None:
-        raise NotCovered(f"it has mod={layer.mod!r}")
+    check_messages(layer)
     return forward
+
+
+def _check_layer(layer: Any, kind: type, name: str) -> None:
+    """What may also change after the swap: methods that are set on the layer or on its class, and settings."""
+    state = layer.__dict__
+    for method in _METHODS[:1] if name == "DenseGATConv" else _METHODS:
+        function = getattr(kind, method)
+        is_pygs = (
+            type(function) is FunctionType and function.__globals__["__name__"][:16] == "torch_geometric."
+        )
+        if method in state or not is_pygs:
+            raise NotCovered(f"it has its own {method}()")
+    if state.get("mod") is not None:
+        raise NotCovered(f"it has mod={layer.mod!r}")
+    # Only in GATConv and GATv2Conv are the weights made before the features are cut up.
+    if state.get("node_dim", 0) != 0 or (state.get("_decomposed_layers", 1) != 1 and name[:3] != "GAT"):
+        raise NotCovered("it has another node_dim, or decomposed layers")
 
 
 def forward(layer: Any, backend: str, /, *args: Any, **kwargs: Any) -> Any:
     """Pickles of fused models name this function."""
-    return _FORWARDS[_base(layer).__name__](layer, backend, *args, **kwargs)
+    name = _base(layer).__name__
+    _check_layer(layer, layer.unfused_class, name)
+    return _FORWARDS[name](layer, backend, *args, **kwargs)
 
 
 def _pair(backend: str, x: Any, *, optional: bool = False) -> tuple[Tensor, Any]:
@@ -175,7 +194,7 @@ def _gat(
         source, target, (layer.res, True), (for_source, False), (for_target, True)
     )
     if target is None:
-        keys = (values.view(senders, heads, -1) * layer.att_src).sum(2)
+        keys = (values.view(senders, heads, layer.out_channels) * layer.att_src).sum(2)
         queries, weight = keys.new_zeros(receivers, heads), None
     else:
         queries = values if queries is None else queries
@@ -185,6 +204,8 @@ def _gat(
         layer, edge_index, features, min(senders, receivers), listed
     )
     bias = None
+    if features is not None and not features.shape[0]:  # With no edge, PyG leaves their weights unused.
+        features = None
     if features is not None and is_plain_linear(layer.lin_edge) and layer.lin_edge.bias is None:
         # The score vector passes through the projection, so each edge is projected to one number a head.
         folded = layer.att_edge.transpose(0, 1) @ layer.lin_edge.weight.view(heads, layer.out_channels, -1)

@@ -11,10 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from amgn_kernels.adapters.common import Forward, NotCovered, agrees, check_features, linear, probing
+from amgn_kernels.adapters.common import Forward, NotCovered, check_features, linear
+from amgn_kernels.adapters.probe import FEW_NODES, agrees, awkward, features, probing, trials
+from amgn_kernels.adapters.settings import Family, check_unchanged
 from amgn_kernels.ops.bitmask import MAX_RELATIONS, type_bits
 from amgn_kernels.ops.relation_attention.op import relation_attention
 from amgn_kernels.runtime.torch_private import assert_async
+
+FAMILY = Family("DFGN's and HGN's layer", ("W_type", "a_type", "qattn_W1", "qattn_W2", "q_attn", "dropout"))
 
 # Each project's parameters, and which of them scales the values.
 _MASK_OF = {
@@ -41,19 +45,26 @@ def select(layer: Any) -> Forward:
     names = _parameters(type(layer))
     if names not in _MASK_OF or "forward" in vars(layer):
         raise NotCovered("its forward() is neither DFGN's nor HGN's")
-    with probing(layer, torch.float64, "DFGN's and HGN's layer") as twin:
+    with probing(layer, torch.float64, FAMILY) as twin:
         if len(twin.W_type) > MAX_RELATIONS:
             raise NotCovered(f"it has {len(twin.W_type)} edge types, and the fused op takes {MAX_RELATIONS}")
-        arguments = {name: torch.rand(2, 9, 1).double() for name in names}
-        arguments["input_state"] = torch.randn(2, 9, len(twin.W_type[0])).double()
-        arguments["adj"] = torch.randint(len(twin.W_type) + 1, (2, 9, 9)).double()
-        arguments["adj"][:, 0] = 0
-        arguments["query_vec"] = torch.randn(2, len(twin.qattn_W1[0]) if _gated(twin) else 1).double()
-        if "entity_mask" in names:
-            arguments["entity_mask"] = arguments["entity_mask"][..., 0]
-        if not agrees(twin, forward, **arguments):
-            raise NotCovered("it computes something other than DFGN's and HGN's layer")
+        calls = [_probe(twin, names, nodes, scale) for nodes, scale in trials(1e3)]
+        if not all(agrees(twin, forward, **call) for call in (*calls, calls[0] | {_MASK_OF[names]: None})):
+            raise NotCovered(f"it computes something other than {FAMILY.title}")
     return forward
+
+
+def _probe(layer: Any, names: tuple[str, ...], nodes: int, scale: float) -> dict[str, Any]:
+    """Arguments in which node 0 sends to no node, and node 1 to all."""
+    graphs, types = 2 if nodes == FEW_NODES else 1, len(layer.W_type)
+    arguments = {name: awkward(graphs, nodes, 1, largest=7) for name in names}
+    arguments["input_state"] = features(graphs, nodes, len(layer.W_type[0]), scale=scale)
+    arguments["adj"] = torch.randint(types + 1, (graphs, nodes, nodes)).double()
+    arguments["adj"][:, 0], arguments["adj"][:, 1] = 0, types
+    arguments["query_vec"] = torch.randn(graphs, len(layer.qattn_W1[0]) if _gated(layer) else 1).double()
+    if "entity_mask" in names:
+        arguments["entity_mask"] = arguments["entity_mask"][..., 0]
+    return arguments
 
 
 def _gated(layer: Any) -> bool:
@@ -67,8 +78,9 @@ def forward(layer: Any, backend: str, /, *args: Any, **kwargs: Any) -> Tensor:
         raise NotCovered("its arguments do not fit its signature")
     x, adj, query, mask = call["input_state"], call["adj"], call.get("query_vec"), call.get(_MASK_OF[names])
     check_features(x, backend, 3, bitmask=True)
-    if adj.shape != (*x.shape[:2], x.shape[1]):
-        raise NotCovered("adj does not have a matrix for each graph")
+    if adj.shape != (*x.shape[:2], x.shape[1]) or not adj.numel():
+        raise NotCovered("adj does not have a matrix for each graph, or is empty")
+    check_unchanged(layer)
     types = adj.clamp(0, len(layer.W_type)).to(torch.uint8)
     known = (types == adj).all()
     if torch.compiler.is_compiling():  # A branch on values would break the graph.
