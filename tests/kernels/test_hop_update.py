@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from amgn_kernels import MAX_NODES, GroupUpdate, HopUpdate, hop_update, parity
 from amgn_kernels.backends.triton import tiles
+from amgn_kernels.ops.hop import cpp as hop_cpp
 from amgn_kernels.ops.hop import op as hop_op
 from amgn_kernels.ops.hop import triton as triton_hop
 from amgn_kernels.runtime import fallback
@@ -55,22 +56,51 @@ def test_the_node_limit(target):
     check_hop(target, random_edges(1, MAX_NODES, 0.01), 24, [(7,), (0, 7)])
 
 
-@pytest.fixture
-def past_the_limit(target, monkeypatch):
-    """A number of nodes that the bitmask kernels do not take. The reference may not stand in for them."""
-    monkeypatch.setattr(hop_op, "warn_once", pytest.fail)
+@pytest.mark.parametrize(
+    ("backend_name", "nodes", "density", "listed"),
+    [
+        ("cpp", MAX_NODES + 1, 0.002, False),
+        ("cpp", MAX_NODES + 1, 1, False),
+        ("cuda", MAX_NODES + 1, 0.002, False),
+        ("triton", MAX_NODES + 1, 0.002, True),
+    ],
+)
+def test_past_512_nodes_it_stays_on_kernels(target, nodes, density, listed, monkeypatch):
     if target.interpreted:
+        nodes, density = 7, 0.2
         monkeypatch.setattr(hop_op, "MAX_NODES", 6)
-    return hop_op.MAX_NODES + 1
+    spy = KernelSpy(monkeypatch)
+    monkeypatch.setattr(hop_op, "warn_once", pytest.fail)
+    check_hop(target, random_edges(1, nodes, density), 12, [(7,), (3, 0, 7)])
+    assert spy.backends == ({target.name} if listed else set())
 
 
-@pytest.mark.parametrize("backend_name", ["cpp", "triton", "cuda"])
-class TestPastTheNodeLimit:
-    def test_it_is_right_and_stays_on_the_kernels(self, target, dtype, past_the_limit, monkeypatch):
-        spy, edges = KernelSpy(monkeypatch), random_edges(2, past_the_limit, 1 / past_the_limit)
-        check_hop(target, edges, 12, [(7,), (3, 0, 7)], dtype)
-        # The CUDA kernels take any size themselves.
-        assert spy.backends == (set() if target.name == "cuda" else {target.name})
+@pytest.mark.parametrize(("beyond", "listed"), [(0, False), (1, True)])
+def test_either_side_of_the_cpp_kernels_own_limit(beyond, listed, monkeypatch):
+    """A ring, in which node 0 also hears every node. Scores of zero make each update a plain mean."""
+    count, spy = hop_cpp.MOST_NODES + beyond, KernelSpy(monkeypatch)
+    edges = torch.eye(count, dtype=torch.uint8).roll(1, 0)[None]
+    edges[0, 0] = 1
+    nodes = torch.rand(1, count, 2)
+    out = hop_update(nodes, edges, [torch.zeros(1, 2, 2)], [torch.eye(2)], groups=[(0,)])
+    torch.testing.assert_close(out, nodes + torch.cat([nodes.mean(1, keepdim=True), nodes[:, :-1]], 1))
+    assert spy.backends == ({"cpp"} if listed else set())
+
+
+@pytest.fixture
+def past_the_limit(monkeypatch):
+    """A number of nodes that is listed as edges."""
+    monkeypatch.setattr(hop_op, "MAX_NODES", 6)
+    monkeypatch.setattr(hop_cpp, "MOST_NODES", 6)
+    return 9
+
+
+@pytest.mark.parametrize("backend_name", ["cpp", "triton"])
+class TestOnTheEdgeList:
+    def test_it_is_right(self, target, dtype, past_the_limit, monkeypatch):
+        spy = KernelSpy(monkeypatch)
+        check_hop(target, random_edges(2, past_the_limit, 0.1), 12, [(7,), (3, 0, 7)], dtype)
+        assert spy.backends == {target.name}
 
     @pytest.mark.filterwarnings("ignore::RuntimeWarning")
     def test_a_row_with_no_edge_reaches_nothing(self, target, past_the_limit):
@@ -80,14 +110,16 @@ class TestPastTheNodeLimit:
         check_hop(target, random_edges(1, past_the_limit, 0), 3, [(0,), (1,)])
 
 
-def test_past_the_node_limit_a_compiled_hop_is_one_graph_and_says_that_it_is_slow(caplog, monkeypatch):
+def test_past_the_node_limit_a_compiled_hop_is_one_graph_and_says_that_it_is_slow(
+    past_the_limit, caplog, monkeypatch
+):
     monkeypatch.delattr(torch.Tensor, "new_empty")  # Tracing must see torch's own, not the poisoned one.
     fallback._warn.cache_clear()
     torch.compiler.reset()
-    edges = random_edges(1, MAX_NODES + 1, 0.01)
+    edges = random_edges(1, past_the_limit, 0.1)
     op, inputs = parity.bind_hop(edges, PAPER[:1]), hop_inputs(edges, 4, PAPER[:1])
     torch.testing.assert_close(torch.compile(op, backend="eager", fullgraph=True)(*inputs), op(*inputs))
-    assert "past 512 nodes" in caplog.text
+    assert "past 6 nodes" in caplog.text
 
 
 @settings(max_examples=10)

@@ -11,6 +11,8 @@ from amgn_kernels.backends.abi import fields
 from amgn_kernels.ops.hop.arguments import Update, new_hop_outputs
 from amgn_kernels.ops.relation_attention.native import Problem, problem
 
+MOST_NODES = 4096  # A graph's links are counted in 32 bits, and a thread reserves scratch for its pairs.
+
 
 class Group(Structure):
     _fields_ = fields(

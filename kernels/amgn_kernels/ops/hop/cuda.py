@@ -17,7 +17,7 @@ from amgn_kernels.ops.relation_attention.native import Problem, problem
 from amgn_kernels.runtime.arguments import aligned
 from amgn_kernels.runtime.workspace import Part, carve
 
-TAKES_ANY_SIZE = True  # A warp walks a node's cells, however many there are.
+MOST_NODES = 2**24  # A warp walks a node's cells, so no bitmask that fits in memory is too large.
 
 
 class Stage(Structure):

@@ -10,6 +10,7 @@ from amgn_kernels.ops.bitmask import MAX_RELATIONS, list_links
 from amgn_kernels.ops.graph_attention.arguments import GraphOptions, Operands
 from amgn_kernels.ops.graph_attention.op import attend
 from amgn_kernels.ops.hop.arguments import Update
+from amgn_kernels.ops.projection.op import project
 from amgn_kernels.runtime.arguments import no_autocast
 
 
@@ -45,4 +46,4 @@ def _update(rows: Tensor, edge_index: Tensor, relation: Tensor, update: Update, 
     operands = Operands(zeros[: len(receivers)], zeros, rows, edge_bias=bias)
     listed = GraphOptions("additive", 1, slope=options.slope)
     aggregated = attend(operands, torch.stack([edge_index[0], slot]), listed, backend)[0]
-    return rows.index_add(0, receivers, F.linear(aggregated, proj).relu_())
+    return rows.index_add(0, receivers, project(aggregated, [proj], [None])[0].relu())

@@ -67,12 +67,12 @@ def hop_update(
     backend = choose(backend, device, dtype)
     if backend == "reference" or not nodes.numel():
         return _in_turn(nodes, edges, updates)
-    if count > MAX_NODES and not _takes_any_size(backend):
+    if count > (most := _most_nodes(backend)):
         require(backend, "graph_attention")
         if not is_traced(nodes) and not (nodes.is_cuda and torch.cuda.is_current_stream_capturing()):
             return edge_list.hop(nodes, edges, updates, backend)
         # The number of links would decide the shapes, and the host would have to wait for it.
-        warn_once(f"past {MAX_NODES} nodes, a hop runs its slow reference while it is traced or captured")
+        warn_once(f"past {most} nodes, a hop runs its slow reference while it is traced or captured")
         return _in_turn(nodes, edges, updates)
     if serves(backend, "hop"):
         return _run(nodes, edges, updates, backend)
@@ -113,8 +113,8 @@ def group_update(
 
 
 @torch.compiler.assume_constant_result
-def _takes_any_size(backend: str) -> bool:
-    return getattr(kernels(backend, "hop"), "TAKES_ANY_SIZE", False)
+def _most_nodes(backend: str) -> int:
+    return getattr(kernels(backend, "hop"), "MOST_NODES", MAX_NODES)
 
 
 def _in_turn(
