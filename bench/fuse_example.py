@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import amgn_kernels
-from bench.kernels import layer_graphs
+from amgn_kernels.bench import layer_graphs
 from bench.kernels.reader_layers import GATConvE, edge_encoder
 
 CONCEPTS, NODE_TYPES, RELATIONS, CHOICES = 1000, 4, 38, 4

@@ -10,8 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from amgn.utils.atomic import atomic_path, write_text
-from amgn_kernels.bench.contest import PASSES, best_times
-from amgn_kernels.bench.table import contest_table, markdown, number
+from amgn_kernels.bench.chart import draw
+from amgn_kernels.bench.contest import FLOORS, PASSES, best_times
+from amgn_kernels.bench.table import contest_table, fuse_table, markdown, number
 from bench.kernels import layer_tables
 
 Row = dict[str, str]
@@ -69,9 +70,13 @@ def _sweep(rows: list[Row]) -> str:
         line = list(point)
         for name in PASSES:
             best = best_times(group, name)
-            ours, floor = best[group[0]["contender"]], best.pop("floor")
-            rival = min((other for other in best if other not in OURS), key=best.__getitem__)
-            line += [number(ours), f"{best[rival] / ours:.2f} ({rival})", f"{ours / floor:.2f}"]
+            ours, rivals = (
+                best[group[0]["contender"]],
+                [other for other in best if other not in (*OURS, *FLOORS)],
+            )
+            rival = min(rivals, key=best.__getitem__, default=None)
+            against = f"{best[rival] / ours:.2f} ({rival})" if rival else "not run"
+            line += [number(ours), against, f"{ours / best['floor']:.2f}"]
         absent = {row["contender"] for row in group if not row["ms"] and row["pass"] == "forward"}
         lines.append([*line, ", ".join(sorted(absent))])
     ratios = ["Best baseline / ours", "Ours / floor"]
@@ -86,7 +91,9 @@ def _plot(rows: list[Row], path: Path) -> None:
     centre = {axis: max(_by(rows, axis).items(), key=lambda item: len(item[1]))[0][0] for axis in AXES}
     # On a GPU, show each contender under CUDA graphs where it has them.
     for panels, name_of_pass in zip(grid, PASSES, strict=True):
-        timed = [row for row in rows if row["pass"] == name_of_pass and row["ms"]]
+        timed = [
+            row for row in rows if row["pass"] == name_of_pass and row["ms"] and row["contender"] != "no-op"
+        ]
         names = {row["contender"] for row in timed}
         for panel, axis in zip(panels, AXES, strict=False):
             along = [
@@ -117,8 +124,21 @@ def _plot(rows: list[Row], path: Path) -> None:
         panels[0].set_ylabel(f"{name_of_pass}, ms for one hop")
     figure.legend(*grid[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=8, frameon=False)
     figure.suptitle(f"{rows[0]['hardware']}, {centre['dtype']}; lower is better")
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
     with atomic_path(path) as partial:
         figure.savefig(partial, format="png", dpi=80)
+
+
+def _chart(suites: dict[str, list[Row]], path: Path) -> None:
+    """What `python -m amgn_kernels bench` draws, with the first point of each op."""
+    contests = {}
+    for suite in ("hop", "attention", "graph_attention"):
+        for point, rows in list(_by(suites[suite], *AXES).items())[:1]:
+            contests[f"{suite} at B={point[0]}, N={point[1]}, D={point[2]}, {point[4]}"] = rows
+    _save(draw(contests, suites["fuse"], suites["fuse"][0]["hardware"]), path)
 
 
 def _model(rows: list[Row]) -> Iterable[str]:
@@ -135,22 +155,40 @@ def _plain(rows: list[Row]) -> str:
 
 
 def _machine(folder: Path, docs: Path) -> Iterable[str]:
-    names = ("hop", "attention", "sweep", "growth", "layers", "model", *PLAIN_SUITES)
+    names = (
+        "hop",
+        "attention",
+        "graph_attention",
+        "fuse",
+        "sweep",
+        "growth",
+        "limit",
+        "layers",
+        "model",
+        *PLAIN_SUITES,
+    )
     suites = {name: _read(folder / f"{name}.csv") for name in names}
     stamp = next((rows[0] for rows in suites.values() if rows), None)
     if stamp is None:
         return
     yield f"## {stamp['hardware']}"
     yield f"Versions: {stamp['versions'].replace(' ', ', ').replace('=', ' ')}."
+    if suites["fuse"]:
+        _chart(suites, docs / f"{folder.name}-bench.png")
+        yield f"![The ops and the fused layers beside their baselines]({folder.name}-bench.png)"
     yield from _contests(suites["hop"], "One hop")
     yield from _contests(suites["attention"], "`relation_attention` with four heads")
+    yield from _contests(suites["graph_attention"], "`graph_attention` with four heads")
+    if suites["fuse"]:
+        yield from ("### `fuse` in the quick benchmark, with backward", fuse_table(suites["fuse"]))
     if suites["sweep"]:
-        _plot(suites["sweep"], docs / f"{folder.name}.png")
-        yield from (
-            "### Sweep",
-            f"![Time for one hop along each axis]({folder.name}.png)",
-            _sweep(suites["sweep"]),
-        )
+        yield "### Sweep"
+        if len(_by(suites["sweep"], "nodes")) > 1:  # A few chosen points make no lines.
+            _plot(suites["sweep"], docs / f"{folder.name}.png")
+            yield f"![Time for one hop along each axis]({folder.name}.png)"
+        yield _sweep(suites["sweep"])
+    if suites["limit"]:
+        yield from ("### Either side of 512 nodes, with backward", _plain(suites["limit"]))
     if suites["growth"]:
         yield from ("### Ten times the batch, with backward", _plain(suites["growth"]))
     if suites["layers"]:

@@ -5,7 +5,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bench.kernels.layer_graphs import Graph, batch, complete, molecule, shuffled, star, uniform, with_hubs
+from amgn_kernels.bench.layer_graphs import (
+    Graph,
+    batch,
+    complete,
+    molecule,
+    shuffled,
+    star,
+    uniform,
+    with_hubs,
+)
 
 
 class Shape(NamedTuple):

@@ -66,7 +66,7 @@ def comparisons(rows: Iterable[Row]) -> list[Comparison]:
 
 
 def targets(points: Sequence[Comparison], on_cpu: bool) -> Iterator[Target]:
-    """The geometric mean, and on a CPU the worst point for each other target."""
+    """The geometric mean, and the worst point for each other target. A GPU has only that of speed."""
     standard = [point for point in points if point.group == "standard"]
     if speeds := [point.speed for point in standard if point.mode != "forward"]:
         yield Target("Speed-up with backward, geometric mean", statistics.geometric_mean(speeds), 3)
@@ -78,8 +78,8 @@ def targets(points: Sequence[Comparison], on_cpu: bool) -> Iterator[Target]:
         ("Speed-up anywhere", "speed", points, 0.95),
         ("Memory saving anywhere", "memory", points, 0.95),
     ]
-    for what, ratio, chosen, least in worst_cases if on_cpu else ():
-        if chosen:
+    for what, ratio, chosen, least in worst_cases:
+        if chosen and (on_cpu or what == "Speed-up anywhere"):
             measured, where = min((getattr(point, ratio), point.label) for point in chosen)
             yield Target(what, measured, least, where)
 

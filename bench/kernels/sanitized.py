@@ -50,7 +50,7 @@ def main() -> None:
         sys.exit("error: no GPU backend runs here")
     for case in cases:
         for work in (Hop(case), Attention(case))[: 1 if case.graphs > 2 else 2]:
-            for backend in backends[: 1 if case.graphs > 2 else 2]:
+            for backend in backends:
                 print(f"{type(work).__name__} at {case} on {backend}", flush=True)
                 for backward in (False, True):
                     work.runner(work.fused(backend), backward=backward)()

@@ -4,7 +4,6 @@ By default layers are timed with backward against their eager form, and a CPU ta
 `--sweep` takes them all, and adds the forward pass alone, the compiled baseline and layer_shapes.py.
 """
 
-import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,11 +14,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from amgn_kernels.bench import layer_graphs
+from amgn_kernels.bench.layer_cases import WIDTHS, Form, measure, original_and_fused, pyg_arguments, pyg_layer
+from amgn_kernels.bench.layer_graphs import Graph
 from amgn_kernels.bench.results import Results
 from amgn_kernels.bench.timing import DEVICE
-from bench.kernels import layer_graphs, layer_shapes
-from bench.kernels.layer_cases import Form, measure, original_and_fused, pyg_arguments, pyg_layer
-from bench.kernels.layer_graphs import Graph
+from bench.kernels import layer_shapes
 from bench.kernels.layer_tables import MODES, comparisons, targets
 from bench.kernels.pair_layers import GATSelfAttention, factorised
 
@@ -28,7 +28,6 @@ pytest.importorskip("torch_geometric")
 Timer = Callable[..., None]
 
 _LAYERS = ("GATConv", "GATv2Conv", "TransformerConv", "RGATConv", "DenseGATConv")
-_WIDTHS = {"narrow": (16, 1, 16), "wide": (128, 4, 32)}  # Input features, heads, and channels of a head.
 _SHORT_RUN = ("knowledge", "HotpotQA", "25 nodes")
 _SECONDS = 0.4  # For each point, beyond the least number of rounds.
 _SMALL_NODES = 100  # Such a graph gets a compilation of its own, which starts no threads.
@@ -44,14 +43,6 @@ def graphs(source: tuple[str, Tensor], rehearse: bool) -> dict[str, Graph]:
     if rehearse:
         return {"25 nodes": layer_graphs.batch([25], layer_graphs.molecule)}
     return layer_graphs.standard(source[1])
-
-
-@pytest.fixture(autouse=True)
-def _quick_collections() -> Iterator[None]:
-    """Each measurement collects garbage first, which takes long if it must visit all of torch's objects."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture
@@ -89,7 +80,7 @@ def _forms_by_graph(
     for title, graph in graphs.items():
         groups[graph.relations if name == "RGATConv" else 0, graph.nodes > _SMALL_NODES].append(title)
     for (relations, large), titles in groups.items():
-        forms = original_and_fused(pyg_layer(name, *_WIDTHS[width], relations))
+        forms = original_and_fused(pyg_layer(name, *WIDTHS[width], relations))
         if compiled:
             torch.compiler.reset()
             forms["compiled"] = forms["eager"]._replace(
@@ -99,7 +90,7 @@ def _forms_by_graph(
             yield title, forms
 
 
-@pytest.mark.parametrize("width", _WIDTHS)
+@pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("name", _LAYERS)
 def test_pyg(name: str, width: str, time_layer: Timer, graphs: dict[str, Graph], sweep: bool) -> None:
     if not sweep and DEVICE.type == "cpu":

@@ -9,7 +9,6 @@ import torch
 from amgn_kernels import doctor
 from amgn_kernels.backends import refusal
 from amgn_kernels.bench import graphs, quick
-from amgn_kernels.bench.baselines import COMPILED
 from amgn_kernels.bench.contest import fused_backends
 from amgn_kernels.bench.timing import DEVICE
 
@@ -17,8 +16,10 @@ from amgn_kernels.bench.timing import DEVICE
 def _bench(args: argparse.Namespace) -> None:
     if not fused_backends(getattr(torch, quick.PAPER.dtype)):
         raise ValueError("no fused backend runs here. `python -m amgn_kernels doctor` says why.")
-    cases = (quick.REHEARSAL if args.rehearse else quick.QUICK)[: 1 if args.headline else None]
-    quick.run(cases, args.graphs and graphs.load(args.graphs), args.results, COMPILED * args.no_compile)
+    saved = args.graphs and graphs.load(args.graphs)
+    quick.run(
+        saved, args.results, headline=args.headline, compiled=not args.no_compile, rehearse=args.rehearse
+    )
 
 
 def _tune(args: argparse.Namespace) -> None:
@@ -34,7 +35,9 @@ def main(arguments: list[str] | None = None) -> None:
     commands = parser.add_subparsers(required=True)
     check = commands.add_parser("doctor", help="say which backends run here, and check each one")
     check.set_defaults(run=lambda _: doctor.report() or sys.exit(1))
-    bench = commands.add_parser("bench", help="time the ops beside their baselines, on a GPU if there is one")
+    bench = commands.add_parser(
+        "bench", help="time the ops and fuse, on a GPU if there is one, and draw a chart"
+    )
     bench.add_argument("--graphs", type=Path, help="a uint8 (B, N, N) bitmask in .npy, or `edges` in .npz")
     bench.add_argument("--headline", action="store_true", help="only one hop at the paper's shape")
     bench.add_argument("--no-compile", action="store_true", help="leave out the baselines that compile")

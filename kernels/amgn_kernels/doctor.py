@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from amgn_kernels import parity
-from amgn_kernels.backends import BACKENDS, DTYPES, load, refusal
+from amgn_kernels.backends import BACKENDS, DTYPES, load, refusal, serves
+from amgn_kernels.ops.graph_attention.op import graph_attention
 
 _CPU = torch.device("cpu")
 
@@ -39,11 +40,16 @@ def _errors(backend: str, device: torch.device, dtype: torch.dtype) -> list[pari
     )
     weights = [normal(*shape, dim) / dim**0.5 for _ in groups for shape in ((2, 2), (dim,))]
     check = parity.HopParityCheck(edges, groups, [normal(graphs, nodes, dim), *weights])
-    scores = normal(graphs, heads, 2, nodes), normal(graphs, heads, 2, nodes)
-    return [
-        *check(partial(parity.bind_hop, backend=backend)),
-        *parity.compare_attention(backend, *scores, normal(graphs, heads, nodes, 32), edges),
-    ]
+    errors = check(partial(parity.bind_hop, backend=backend))
+    if serves(backend, "relation_attention"):
+        scores = normal(graphs, heads, 2, nodes), normal(graphs, heads, 2, nodes)
+        errors += parity.compare_attention(backend, *scores, normal(graphs, heads, nodes, 32), edges)
+    if serves(backend, "graph_attention"):
+        inputs = {name: normal(12, heads, 32) for name in ("query", "key", "value")}
+        attend = partial(graph_attention, edge_index=torch.randint(12, (2, 300), device=device))
+        oracle = parity.ParityCheck(partial(attend, backend="reference"), inputs, normal(12, heads, 32))
+        errors += oracle(partial(attend, backend=backend))
+    return errors
 
 
 def _examine(backend: str) -> Finding:

@@ -5,10 +5,13 @@ import pytest
 import torch
 
 from amgn_kernels import parity, unpack_edges
+from amgn_kernels.__main__ import main
 from amgn_kernels.bench import contest, graphs
 from amgn_kernels.bench.baselines import COMPILED
-from amgn_kernels.bench.timing import interleave
-from amgn_kernels.bench.workloads import Attention, BenchCase, Hop
+from amgn_kernels.bench.chart import draw
+from amgn_kernels.bench.table import contest_table
+from amgn_kernels.bench.timing import DEVICE, interleave
+from amgn_kernels.bench.workloads import Attention, BenchCase, EdgeList, Hop
 from bench import report
 
 
@@ -40,29 +43,53 @@ def test_saved_graphs_must_be_a_bitmask(tmp_path):
         graphs.load(tmp_path / "graphs.npz")
 
 
-@pytest.mark.parametrize("workload", [Hop, Attention])
+@pytest.mark.parametrize("workload", [Hop, Attention, EdgeList])
 @pytest.mark.parametrize("density", ["real", "1.0"])
 def test_the_baselines_compute_the_op_in_each_form(workload, density):
     work = workload(BenchCase(graphs=2, nodes=16, dim=8, density=density, dtype="float32"))
     forms = [
         make for name, forms in work.baselines().items() if name not in COMPILED for make in forms.values()
     ]
-    assert len(forms) >= 3
+    assert len(forms) >= (2 if workload is EdgeList else 3)
     for make in forms:
         parity.require(work.errors(make, fused=False))
 
 
 def test_a_wrong_baseline_is_not_timed_and_a_wrong_backend_stops_the_run(monkeypatch):
     work = Attention(BenchCase(graphs=1, nodes=16, dim=8, dtype="float32"))
-    monkeypatch.setattr(contest, "fused_backends", lambda dtype: ["reference"])
+    monkeypatch.setattr(contest, "fused_backends", lambda dtype, op: ["reference"])
     monkeypatch.setattr("amgn_kernels.bench.baselines.SLOPE", 0.3)
     rows = contest.compete(work, budget=0, without=COMPILED)
-    assert {(row["ms"], row["note"]) for row in rows if row["contender"] != "reference"} == {
+    assert {(row["ms"], row["note"]) for row in rows if row["contender"] not in ("reference", "no-op")} == {
         (None, "differs from the reference")
     }
     monkeypatch.setattr(work, "fused", lambda backend: work.baselines()["dense"][""])
     with pytest.raises(AssertionError, match="differs from the reference"):
         contest.compete(work, budget=0, without=COMPILED)
+
+
+def test_the_command_times_every_op_and_fuse_and_draws_them(tmp_path, capsys, monkeypatch):
+    pytest.importorskip("torch_geometric")
+    monkeypatch.setattr(contest, "BACKENDS", ["triton" if DEVICE.type == "cuda" else "cpp"])
+    main(["bench", "--rehearse", "--no-compile", "--results", str(tmp_path)])
+    for suite in ("hop", "attention", "graph_attention"):
+        timed = {row["contender"] for row in report._read(tmp_path / f"{suite}.csv") if row["ms"]}
+        assert {contest.BACKENDS[0], "sdpa", "no-op"} <= timed
+    layers = report._read(tmp_path / "fuse.csv")
+    assert len({row["layer"] for row in layers}) == 3 and not any(row["declined"] for row in layers)
+    assert "Geometric mean" in capsys.readouterr().out
+    assert (tmp_path / "amgn-bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_eager_and_graph_times_stand_side_by_side():
+    times = {"triton": 4, "dense": 12, "triton+graph": 1, "dense+graph": 2, "no-op": 3}
+    rows = [
+        {"contender": name, "pass": way, "ms": ms} for way in contest.PASSES for name, ms in times.items()
+    ]
+    lines = [line.split(" | ")[:5] for line in contest_table(rows).splitlines()[2:]]
+    assert lines[1:] == [["| dense", "12", "3.00", "2", "2.00"], ["| no-op", "3", "0.75", "", ""]]
+    (panel,) = draw({"hop": rows}, [], "").axes
+    assert [bar.get_width() for bar in panel.patches] == [4, 12, 3, 1, 2]
 
 
 def test_contenders_take_turns(monkeypatch):

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from amgn_kernels.layers.packing import pack_masks
-from amgn_kernels.ops.bitmask import unpack_edges
+from amgn_kernels.ops.bitmask import list_links, unpack_edges
 from amgn_kernels.parity import Groups, Op, in_turn
 
 SLOPE = 0.2
@@ -140,6 +140,39 @@ def sparse_attention(edges: Tensor, relations: Sequence[int]) -> Op:
     return op
 
 
+# Attention over edges: `op(query, key, value)`, each (B N, heads, channels), with dot-product scores.
+
+
+def edge_list(edges: Tensor) -> Tensor:
+    """The (2, E) senders and receivers of all linked pairs, over the rows of the flattened batch."""
+    return list_links((edges != 0).to(torch.uint8), 1)[0]
+
+
+def _scatter(sender: Tensor, receiver: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    scores = (query.index_select(0, receiver) * key.index_select(0, sender)).sum(2) * query.shape[2] ** -0.5
+    zeros, slots = scores.new_zeros(query.shape[:2]), receiver[:, None].expand_as(scores)
+    largest = zeros.scatter_reduce(0, slots, scores.detach(), "amax", include_self=False)
+    powers = (scores - largest.index_select(0, receiver)).exp()
+    alpha = powers / zeros.index_add(0, receiver, powers).index_select(0, receiver)
+    return torch.zeros_like(value).index_add(0, receiver, value.index_select(0, sender) * alpha[..., None])
+
+
+def _masked_sdpa(edges: Tensor, _: Any) -> Op:
+    """Each graph as a padded sequence. A node with no edge attends to all, and is then zeroed."""
+    receives = edges.any(2, keepdim=True)[:, None].bool()
+    allowed = (edges != 0)[:, None] | ~receives
+
+    def op(*rows: Tensor) -> Tensor:
+        query, key, value = (tensor.unflatten(0, edges.shape[:2]).transpose(1, 2) for tensor in rows)
+        return (
+            (F.scaled_dot_product_attention(query, key, value, allowed) * receives)
+            .transpose(1, 2)
+            .flatten(0, 1)
+        )
+
+    return op
+
+
 # A hop: `op(nodes, *weights)`, where the weights are a score weight and a projection for each group.
 
 
@@ -188,6 +221,11 @@ ATTENTION_BASELINES: dict[str, Callable[[Tensor, Sequence[int]], Op]] = {
     "sdpa": sdpa_attention,
     "flex": flex_attention,
     "sparse": sparse_attention,
+}
+EDGE_LIST_BASELINES: dict[str, Callable[[Tensor, Any], Op]] = {
+    "scatter": lambda edges, _: partial(_scatter, *edge_list(edges)),
+    "compiled": lambda edges, _: partial(_compile(_scatter), *edge_list(edges)),
+    "sdpa": _masked_sdpa,
 }
 HOP_BASELINES: dict[str, Callable[[Tensor, Groups, Linear], Op]] = {
     "dense": partial(_padded_hop, dense_attention),

@@ -9,11 +9,20 @@ from typing import Any
 import torch
 
 from amgn_kernels import parity
-from amgn_kernels.backends import BACKENDS, cpp, load, refusal
-from amgn_kernels.bench.timing import DEVICE, Run, free_bytes, graphed, interleave, peak_megabytes
+from amgn_kernels.backends import BACKENDS, cpp, load, refusal, serves
+from amgn_kernels.bench.timing import (
+    DEVICE,
+    Run,
+    free_bytes,
+    graphed,
+    interleave,
+    peak_megabytes,
+    quick_collections,
+)
 from amgn_kernels.bench.workloads import Maker, Workload
 
 PASSES = {"forward": False, "forward+backward": True}
+FLOORS = ("floor", "no-op")  # Contenders that do not compute the op.
 Row = dict[str, Any]
 
 # Sums in 16 bits lose more than the reference does. That is the baselines' own affair, up to a point.
@@ -27,9 +36,10 @@ class _Entry:
     note: str = ""
 
 
-def fused_backends(dtype: torch.dtype) -> list[str]:
-    """Those that run here, the fastest first. Triton's interpreter comes last."""
+def fused_backends(dtype: torch.dtype, op: str | None = None) -> list[str]:
+    """Those that run here, and have any `op` that is named, the fastest first. Triton's interpreter comes last."""
     names = [name for name in BACKENDS if name != "reference" and refusal(name, DEVICE, dtype) is None]
+    names = [name for name in names if op is None or serves(name, op)]
     return sorted(names, key=lambda name: name == "triton" and load(name).INTERPRETED)
 
 
@@ -41,7 +51,7 @@ def _on(instruction_set: str | None, run: Callable[[], Any]) -> Any:
 
 
 def _ours(work: Workload, backward: bool, narrower: bool) -> dict[str, _Entry]:
-    variants: list[tuple[str, str | None]] = [(name, None) for name in fused_backends(work.dtype)]
+    variants: list[tuple[str, str | None]] = [(name, None) for name in fused_backends(work.dtype, work.op)]
     if narrower and ("cpp", None) in variants:
         variants += [("cpp", name) for name in cpp.instruction_sets()[:-1]]
     entries = {}
@@ -89,9 +99,11 @@ def _entries(work: Workload, backward: bool, narrower: bool, without: Collection
             # embedding_bag's backward waits for the device, so it cannot be captured.
             if entry.run and not (name == "sparse" and backward):
                 entries[f"{name}+graph"] = _Entry(graphed(entry.run), entry.error)
+    entries["no-op"] = _Entry(work.no_op(backward=backward), note="an autograd Function that does nothing")
     return entries
 
 
+@quick_collections()
 def compete(
     work: Workload,
     benchmark: Any = None,
@@ -119,7 +131,7 @@ def compete(
     rows = []
     for (name_of_pass, name), entry in entries.items():
         ms, spread = timings.get(f"{name_of_pass} {name}", (None, None))
-        measured = entry.run is not None and not name.startswith("floor") and not name.endswith("+graph")
+        measured = entry.run is not None and name not in FLOORS and not name.endswith("+graph")
         peak = peak_megabytes(entry.run) if entry.run and measured else None
         rows.append(
             {**asdict(work.case), "source": work.source, "pass": name_of_pass, "contender": name}

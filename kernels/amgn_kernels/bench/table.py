@@ -1,6 +1,7 @@
 """A contest's rows as a table, for the terminal and for the docs. Rows may have been read back from CSV."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from statistics import geometric_mean
 from typing import Any
 
 from amgn_kernels.bench.contest import PASSES
@@ -18,19 +19,51 @@ def markdown(header: Sequence[str], lines: Iterable[Sequence[str]], *, align: bo
 
 
 def contest_table(rows: Sequence[Mapping[str, Any]], *, align: bool = False) -> str:
-    """A line for each contender at one point, with its times as ratios to the first one's."""
+    """A line for each contender at one point, with its times as ratios to the first one's.
+
+    Where it was also replayed as a CUDA graph, that time and ratio stand beside the eager ones.
+    """
     cells = {(row["contender"], row["pass"]): row for row in rows}
-    names = list(dict.fromkeys(name for name, _ in cells))
-    lead = f"{names[0]}+graph" if f"{names[0]}+graph" in names else names[0]
+    names = list(dict.fromkeys(name.removesuffix("+graph") for name, _ in cells))
+    forms = ["", "+graph"] if any(name.endswith("+graph") for name, _ in cells) else [""]
     lines = []
     for name in names:
         own = [cells.get((name, name_of_pass), {}) for name_of_pass in PASSES]
         line = [name]
         for row, name_of_pass in zip(own, PASSES, strict=True):
-            ms, ours = row.get("ms"), cells[lead, name_of_pass]["ms"]
-            line += [number(ms), f"{float(ms) / float(ours):.2f}" if ms else "", number(row.get("peak_mb"))]
+            for form in forms:
+                ms, ours = (cells.get((who + form, name_of_pass), {}).get("ms") for who in (name, names[0]))
+                line += [number(ms), f"{float(ms) / float(ours):.2f}" if ms and ours else ""]
+            line.append(number(row.get("peak_mb")))
         error = max(float(row.get("error") or 0) for row in own)
         notes = dict.fromkeys(row["note"] for row in own if row.get("note"))
         lines.append([*line, f"{error:.0e}" if error else "", ", then ".join(notes)])
-    header = ["", "Forward, ms", f"/ {lead}", "MB", "With backward, ms", f"/ {lead}", "MB", "Error", "Note"]
-    return markdown(header, lines, align=align)
+    rest = [f"/ {names[0]}", *["As a graph, ms", f"/ {names[0]}"] * (len(forms) - 1), "MB"]
+    return markdown(
+        ["", "Forward, ms", *rest, "With backward, ms", *rest, "Error", "Note"], lines, align=align
+    )
+
+
+def fuse_times(rows: Iterable[Mapping[str, Any]]) -> dict[tuple[str, str], dict[str, float]]:
+    """Each form's milliseconds, by layer and graph."""
+    times: dict[tuple[str, str], dict[str, float]] = {}
+    for row in rows:
+        times.setdefault((row["layer"], row["graph"]), {})[row["form"]] = float(row["ms"])
+    return times
+
+
+def fuse_table(rows: Iterable[Mapping[str, Any]], *, align: bool = False) -> str:
+    """A line for each layer on each graph, and below them the geometric mean and the worst of the speed-ups."""
+    times = fuse_times(rows)
+    forms = {"eager": "PyG, ms", "fused": "Fused, ms", "fused+graph": "As a graph, ms"}
+    forms = {form: title for form, title in forms.items() if all(form in ms for ms in times.values())}
+    gains = {point: ms["eager"] / ms["fused"] for point, ms in times.items()}
+    lines = [
+        [*point, *(number(ms[form]) for form in forms), f"{gains[point]:.2f}"] for point, ms in times.items()
+    ]
+    for title, summary in (
+        ("Geometric mean", geometric_mean(gains.values())),
+        ("Worst", min(gains.values())),
+    ):
+        lines.append([title, *[""] * (1 + len(forms)), f"{summary:.2f}"])
+    return markdown(["Layer", "Graph", *forms.values(), "PyG / fused"], lines, align=align)

@@ -7,7 +7,8 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,6 +86,16 @@ def graphed(run: Run, pool: Any = None) -> Run:
     with torch.cuda.graph(graph, pool, stream):
         run()
     return lambda keep_alive=run: graph.replay()  # type: ignore[misc]
+
+
+@contextmanager
+def quick_collections() -> Iterator[None]:
+    """Each measurement collects garbage first, which takes long if it must visit all of torch's objects."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _resident(field: str) -> int:

@@ -1,10 +1,7 @@
 """Timing alternatives to each Triton tile, and saving the winners: `python -m amgn_kernels tune`."""
 
 import itertools
-import multiprocessing
-import os
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -16,6 +13,7 @@ from triton.runtime.errors import OutOfResources
 
 from amgn_kernels import parity
 from amgn_kernels.backends.triton.tiles import TILES, Table, Tile, TileKey, save_table, table_for, table_path
+from amgn_kernels.bench.precompile import process_pool
 from amgn_kernels.bench.results import write_rows
 from amgn_kernels.bench.timing import DEVICE, Run, graphed, interleave
 from amgn_kernels.bench.workloads import Attention, BenchCase, Hop, Workload
@@ -129,7 +127,7 @@ def tune(*, wide: bool = False, rehearse: bool = False, folder: Path | None = No
     cases = _REHEARSAL if rehearse else dict(itertools.islice(CASES.items(), 2 if wide else None))
     table: Table = table_for(DEVICE)
     search, rows = grid if wide else neighbours, []
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, 16), multiprocessing.get_context("spawn")) as pool:
+    with process_pool() as pool:
         for key, case in cases.items():
             races = [
                 [Job(kernel, key, case, tile) for tile in dict.fromkeys(search(tiles[key], kernel, key))]

@@ -1,4 +1,4 @@
-"""What is timed: one hop of three updates, and `relation_attention` alone."""
+"""What is timed: one hop of three updates, `relation_attention`, and `graph_attention`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from amgn_kernels import parity
-from amgn_kernels.bench.baselines import ATTENTION_BASELINES, HOP_BASELINES
+from amgn_kernels.bench.baselines import ATTENTION_BASELINES, EDGE_LIST_BASELINES, HOP_BASELINES, edge_list
 from amgn_kernels.bench.graphs import GROUPS, PAPER_NODES, fill, generate
 from amgn_kernels.bench.timing import DEVICE, Run
 from amgn_kernels.ops.bitmask import unpack_edges
+from amgn_kernels.ops.graph_attention.op import graph_attention
 from amgn_kernels.ops.relation_attention.op import relation_attention
 from amgn_kernels.parity import Op
 from amgn_kernels.runtime import onednn
@@ -37,9 +38,23 @@ class BenchCase:
         return f"B{self.graphs}-N{self.nodes}-D{self.dim}-{self.density}-{self.dtype}"
 
 
+class _Nothing(torch.autograd.Function):
+    """Hands over a result and gradients that are ready."""
+
+    @staticmethod
+    def forward(ctx: Any, ready: list[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.grads = ready[1:]
+        return ready[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.grads
+
+
 class Workload(ABC):
     """An op's inputs for one case. `real` has (B, N, N) graphs, which are used if they fit the case."""
 
+    op: str | None = None  # What a backend must have kernels for. A hop runs on those of any op.
     relations: Any
     inputs: list[Tensor]
     upstream: Tensor
@@ -63,13 +78,18 @@ class Workload(ABC):
             return lambda: torch.autograd.grad(op(*self.inputs), self.inputs, self.upstream)
         return partial(torch.no_grad()(op), *(tensor.detach() for tensor in self.inputs))
 
+    def no_op(self, *, backward: bool) -> Run:
+        """An autograd Function that does nothing: the least that an eager call can take."""
+        ready = [self.upstream, *(tensor.detach() for tensor in self.inputs)]
+        return self.runner(lambda *_: partial(_Nothing.apply, ready), backward=backward)
+
     def bytes_needed(self, baseline: str) -> int:
         """A generous guess at a baseline's peak with backward."""
         size = self.dtype.itemsize
-        if baseline not in ("pyg", "sparse"):
+        if baseline not in ("pyg", "sparse", "scatter"):
             return self.edges.numel() * size * 24
         links = int(unpack_edges(self.edges, range(6)).sum())
-        return links * (self.case.dim * size * 2 + 100 if baseline == "pyg" else 120)
+        return links * (self.case.dim * size * 2 + 100 if baseline != "sparse" else 120)
 
     def floors(self, *, backward: bool) -> Mapping[str, Run]:
         """Forms of the work that nothing can avoid."""
@@ -139,10 +159,28 @@ class Hop(Workload):
         return {form: partial(run, product) for form, product in products.items()}
 
 
-class Attention(Workload):
+class _Heads(Workload):
+    """An op whose inputs have these names, and which is checked in one piece."""
+
+    names: tuple[str, ...]
+    relations = (0,)
+
+    @cached_property
+    def _parity(self) -> parity.ParityCheck:
+        inputs = dict(zip(self.names, self.inputs, strict=True))
+        return parity.ParityCheck(self.fused("reference")(self.edges, None), inputs, self.upstream)
+
+    def errors(self, make: Maker, *, backward: bool = True, fused: bool = True) -> list[parity.Error]:
+        return self._parity(make(self.edges, self.relations), backward=backward)
+
+    def bytes_needed(self, baseline: str) -> int:
+        return HEADS * super().bytes_needed(baseline)
+
+
+class Attention(_Heads):
     """`HEADS` heads that share the case's width, over one relation, as in GAT."""
 
-    relations = (0,)
+    op, names = "relation_attention", ("receiver_score", "sender_score", "values")
 
     def __init__(self, case: BenchCase, real: Tensor | None = None) -> None:
         super().__init__(case, real)
@@ -157,13 +195,22 @@ class Attention(Workload):
     def baselines(self) -> Mapping[str, Mapping[str, Maker]]:
         return {name: {"": make} for name, make in ATTENTION_BASELINES.items()}
 
-    def bytes_needed(self, baseline: str) -> int:
-        return HEADS * super().bytes_needed(baseline)
 
-    @cached_property
-    def _parity(self) -> parity.ParityCheck:
-        inputs = dict(zip(("receiver_score", "sender_score", "values"), self.inputs, strict=True))
-        return parity.ParityCheck(self.fused("reference")(self.edges, None), inputs, self.upstream)
+class EdgeList(_Heads):
+    """`graph_attention` with `HEADS` heads of dot-product scores, over the batch's linked pairs."""
 
-    def errors(self, make: Maker, *, backward: bool = True, fused: bool = True) -> list[parity.Error]:
-        return self._parity(make(self.edges, self.relations), backward=backward)
+    op, names = "graph_attention", ("query", "key", "value")
+
+    def __init__(self, case: BenchCase, real: Tensor | None = None) -> None:
+        super().__init__(case, real)
+        self.inputs = [self._leaf(case.graphs * case.nodes, HEADS, case.dim // HEADS) for _ in self.names]
+        self.upstream = torch.randn_like(self.inputs[2])
+
+    def fused(self, backend: str) -> Maker:
+        return lambda edges, _: partial(graph_attention, edge_index=edge_list(edges), backend=backend)
+
+    def baselines(self) -> Mapping[str, Mapping[str, Maker]]:
+        return {name: {"": make} for name, make in EDGE_LIST_BASELINES.items()}
+
+
+WORKLOADS: dict[str, type[Workload]] = {"hop": Hop, "attention": Attention, "graph_attention": EdgeList}

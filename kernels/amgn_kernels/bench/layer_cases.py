@@ -8,9 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from amgn_kernels import fuse, fusion_report
-from amgn_kernels.bench.timing import DEVICE, free_bytes, interleave, peak_megabytes
-from bench.kernels.layer_graphs import Graph
+from amgn_kernels.adapters import fuse, fusion_report
+from amgn_kernels.bench.layer_graphs import Graph
+from amgn_kernels.bench.timing import (
+    DEVICE,
+    free_bytes,
+    graphed,
+    interleave,
+    peak_megabytes,
+    quick_collections,
+)
+
+WIDTHS = {"narrow": (16, 1, 16), "wide": (128, 4, 32)}  # Input features, heads, and channels of a head.
 
 _TOLERANCE, _DRAWS = 2e-3, 3
 _MOST_BYTES = 5e9  # An original that would need more than this is not run.
@@ -60,12 +69,20 @@ def pyg_arguments(layer: Any, graph: Graph) -> list[Any] | None:
     return [argument.to(DEVICE) for argument in arguments]
 
 
+@quick_collections()
 def measure(
-    forms: dict[str, Form], arguments: list[Any], mode: str, budget: float, in_float64: bool = False
+    forms: dict[str, Form],
+    arguments: list[Any],
+    mode: str,
+    budget: float,
+    in_float64: bool = False,
+    *,
+    as_graph: bool = False,
 ) -> list[dict[str, Any]]:
     """A row for each form, checked against "eager". `arguments` start with features and edges.
 
     With `in_float64`, the check runs "eager" in that dtype, for a layer whose own float32 sums are too rough.
+    With `as_graph`, a GPU also times "fused+graph". PyG's GAT layers wait for the device, and cannot be captured.
     """
     x, edges, *rest = arguments
     x = x.detach().requires_grad_(mode != "forward")
@@ -100,10 +117,12 @@ def measure(
             break
         x.detach().normal_()
     assert agrees, errors
-    timings = interleave(
-        {name: partial(lambda form: run(form, new_edges()), form) for name, form in forms.items()},
-        budget=budget,
-    )
+    runs: dict[str, Any] = {
+        name: partial(lambda form: run(form, new_edges()), form) for name, form in forms.items()
+    }
+    if as_graph and DEVICE.type == "cuda":
+        runs["fused+graph"] = graphed(runs["fused"])
+    timings = interleave(runs, budget=budget)
     peaks = {name: peak_megabytes(partial(run, form, new_edges())) for name, form in forms.items()}
     (report,) = fusion_report(forms["fused"].module)
     return [
@@ -111,11 +130,11 @@ def measure(
             "mode": mode,
             "form": name,
             **timings[name]._asdict(),
-            "peak_mb": peaks[name],
-            "error": errors.get(name, 0.0),
+            "peak_mb": peaks.get(name),
+            "error": errors.get(name.removesuffix("+graph"), 0.0),
             "declined": "; ".join(report.reasons) if name == "fused" else "",
         }
-        for name in forms
+        for name in runs
     ]
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from amgn_kernels import unpack_edges
+from amgn_kernels.ops.bitmask import unpack_edges
 
 RELATIONS = 6  # As in HotpotQA's graphs. Graphs that have no relations of their own get this many.
 
