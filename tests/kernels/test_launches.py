@@ -1,4 +1,4 @@
-"""How much the host does for a GPU. Our tensors are on the meta device, where waiting for a value is an error."""
+"""How much the host does for a GPU. On the meta device, which stands in for it, reading a value fails."""
 
 import copy
 from unittest import mock

@@ -19,7 +19,7 @@ _FOR_FALSE: dict[str, bool] = {}
 
 
 def check_messages(layer: Any) -> None:
-    """Decline a layer that does not sum its messages from senders to receivers. That can change at any time."""
+    """Decline a layer that does not sum its messages from senders to receivers. That may change later."""
     state = layer.__dict__
     aggregation = state["_modules"].get("aggr_module")
     if aggregation is not None:

@@ -31,7 +31,7 @@ def features(*shape: int, scale: float, dtype: torch.dtype = torch.float64) -> T
 
 
 def awkward(*shape: int, largest: float) -> Tensor:
-    """Zeros, and numbers of either sign from the least to `largest`, so that no threshold but zero can hide."""
+    """Zeros, and numbers of either sign from the least to `largest`, so that no threshold can hide."""
     sizes = torch.tensor([0, torch.finfo(torch.float32).tiny, 0.3, 1, 2, largest], dtype=torch.float64)
     values, count = torch.cat([sizes, -sizes[[1, 2, 3]]]), torch.Size(shape).numel()
     return values[torch.randperm(count) % len(values)].view(shape)
@@ -107,7 +107,7 @@ def _attributes(layer: nn.Module) -> dict[str, list[Any]]:
 
 def _outcome(layer: nn.Module, forward: Forward | None, args: Any, kwargs: Any) -> tuple[Any, ...]:
     """The results, all gradients, which of them are None, and the buffers."""
-    leaves = list(layer.parameters())
+    leaves: list[Tensor] = list(layer.parameters())
 
     def leaf(tensor: Tensor) -> Tensor:
         tensor = tensor.clone()

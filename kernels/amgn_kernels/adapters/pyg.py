@@ -63,7 +63,7 @@ def select(layer: Any) -> Forward:
 
 
 def _check_layer(layer: Any, kind: type, name: str) -> None:
-    """What may also change after the swap: methods that are set on the layer or on its class, and settings."""
+    """What may also change after the swap: methods on the layer or on its class, and settings."""
     state = layer.__dict__
     for method in _METHODS[:1] if name == "DenseGATConv" else _METHODS:
         function = getattr(kind, method)

@@ -71,7 +71,7 @@ def _describe(value: Any, names: tuple[str, ...]) -> Any:
 def remember(layer: nn.Module, family: Family) -> None:
     """Keep, on the layer, the state of all that its code or its adapter reads."""
     names = tuple(sorted(read_names(layer).union(family.reads).difference(family.calls)))
-    # Weights are random in a probe, so they may hold anything. What every module has says nothing of this one.
+    # Weights may hold anything, since a probe's are random. What every module has is not this one's own.
     skipped = {
         *dir(nn.Module),
         *(name for name in names if isinstance(getattr(layer, name, None), nn.Parameter)),

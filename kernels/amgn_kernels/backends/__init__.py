@@ -64,7 +64,7 @@ def serves(name: str, op: str) -> bool:
 def require(name: str, op: str) -> None:
     """Raise BackendUnavailable unless the backend has kernels for the op."""
     if not serves(name, op):
-        raise BackendUnavailable(f"the {name} backend has no {op}; on a GPU, use triton")
+        raise BackendUnavailable(f"the {name} backend has no {op}; use triton on a GPU, or cpp on a CPU")
 
 
 def check_name(name: str) -> None:

@@ -37,7 +37,7 @@ class _Entry:
 
 
 def fused_backends(dtype: torch.dtype, op: str | None = None) -> list[str]:
-    """Those that run here, and have any `op` that is named, the fastest first. Triton's interpreter comes last."""
+    """Those that run here and serve `op`, the fastest first. Triton's interpreter comes last."""
     names = [name for name in BACKENDS if name != "reference" and refusal(name, DEVICE, dtype) is None]
     names = [name for name in names if op is None or serves(name, op)]
     return sorted(names, key=lambda name: name == "triton" and load(name).INTERPRETED)

@@ -82,7 +82,7 @@ def measure(
     """A row for each form, checked against "eager". `arguments` start with features and edges.
 
     With `in_float64`, the check runs "eager" in that dtype, for a layer whose own float32 sums are too rough.
-    With `as_graph`, a GPU also times "fused+graph". PyG's GAT layers wait for the device, and cannot be captured.
+    With `as_graph`, a GPU also times "fused+graph". PyG's GAT layers cannot be captured.
     """
     x, edges, *rest = arguments
     x = x.detach().requires_grad_(mode != "forward")

@@ -47,7 +47,7 @@ def _compile(job: Job) -> None:
 
 
 def precompile(cases: Sequence[tuple[str, BenchCase]], graphs: Tensor | None) -> None:
-    """Fill torch's cache on disk with each pass of each baseline that compiles, for these (suite, case) pairs."""
+    """Fill torch's cache on disk with the compiled baselines of these (suite, case) pairs."""
     jobs = [
         Job(suite, case, graphs, baseline, backward)
         for backward in reversed(PASSES.values())  # The longest first.

@@ -53,7 +53,7 @@ def fuse_times(rows: Iterable[Mapping[str, Any]]) -> dict[tuple[str, str], dict[
 
 
 def fuse_table(rows: Iterable[Mapping[str, Any]], *, align: bool = False) -> str:
-    """A line for each layer on each graph, and below them the geometric mean and the worst of the speed-ups."""
+    """A line for each layer on each graph, and then the geometric mean and the worst speed-up."""
     times = fuse_times(rows)
     forms = {"eager": "PyG, ms", "fused": "Fused, ms", "fused+graph": "As a graph, ms"}
     forms = {form: title for form, title in forms.items() if all(form in ms for ms in times.values())}

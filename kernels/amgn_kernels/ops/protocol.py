@@ -1,7 +1,7 @@
 """What a backend provides for each op. A module with these functions is one, and so is an object.
 
-It has `refusal`, and the two functions of any of the ops. The ops have checked and cast the arguments, and never
-pass an empty tensor, or a bitmask of more than `MAX_NODES` nodes.
+It has `refusal`, and the two functions of any of the ops. The ops have checked and cast the arguments, and
+never pass an empty tensor, or a bitmask of more than `MAX_NODES` nodes.
 """
 
 from collections.abc import Sequence
@@ -89,7 +89,7 @@ class GraphBackend(Backend, Protocol):
         Args:
             operands: The op's tensors, with heads and channels in one axis. The values in `edge_type` have
                 not been checked.
-            edges: `ends` is (2, count) int32, in range, and its last `loops` columns are the added self loops.
+            edges: `ends` is (2, count) int32 and in range. Its last `loops` columns are added self loops.
             with_weights: Whether the weights are needed. Without it, they may be None.
 
         Returns:
@@ -106,4 +106,4 @@ class GraphBackend(Backend, Protocol):
         options: GraphOptions,
         grads: Gradients,
     ) -> None:
-        """Fill each of `grads` that is not None. Operands that are one tensor share one, which gets their sum."""
+        """Fill each of `grads` that is not None. Operands that are one tensor share one, for their sum."""

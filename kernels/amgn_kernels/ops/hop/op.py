@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amgn_kernels.backends import choose, kernels, require, serves
+from amgn_kernels.backends import BackendUnavailable, choose, kernels, serves
 from amgn_kernels.ops.bitmask import MAX_NODES, check_edges, check_relations
 from amgn_kernels.ops.hop import edge_list, reference
 from amgn_kernels.ops.hop.arguments import Update, new_hop_outputs
@@ -68,7 +68,8 @@ def hop_update(
     if backend == "reference" or not nodes.numel():
         return _in_turn(nodes, edges, updates)
     if count > (most := _most_nodes(backend)):
-        require(backend, "graph_attention")
+        if not serves(backend, "graph_attention"):
+            raise BackendUnavailable(f"the {backend} backend takes at most {most} nodes a graph")
         if not is_traced(nodes) and not (nodes.is_cuda and torch.cuda.is_current_stream_capturing()):
             return edge_list.hop(nodes, edges, updates, backend)
         # The number of links would decide the shapes, and the host would have to wait for it.

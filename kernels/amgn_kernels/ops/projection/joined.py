@@ -10,7 +10,7 @@ from amgn_kernels.runtime.arguments import cast
 
 
 class JoinedProjection(torch.autograd.Function):
-    """`apply(x, *weights, *biases)`. Plain autograd would give zeros, and not None, to a layer that is unused."""
+    """`apply(x, *weights, *biases)`. Plain autograd would give an unused layer zeros, and not None."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:

@@ -1,8 +1,8 @@
 """graph_attention's backward pass in Triton: a walk from each end of the edges. walk.py explains the tiles.
 
 With w an edge's weight and p the gradient of that weight, the gradient of its score is w (p - mean), where
-`mean` is the sum of w p over its softmax. Each node gathers its own gradients, so nothing is added atomically.
-`grad_weight` gets a row for each node, which the host sums.
+`mean` is the sum of w p over its softmax. Each node gathers its own gradients, so nothing is added
+atomically. `grad_weight` gets a row for each node, which the host sums.
 """
 
 import triton
@@ -337,7 +337,10 @@ def term_gradients(
     BLOCK_E: tl.constexpr,
     BLOCK_W: tl.constexpr,
 ) -> None:
-    """From edge `first` on, out = scale c own, or with a weight, scale c weight LeakyReLU'(own + other + term)."""
+    """out = scale c own, or with a weight, scale c weight LeakyReLU'(own + other + term).
+
+    c is each edge's coefficient, and the edges are those from `first` on.
+    """
     WIDTH: tl.constexpr = HEADS * DIM
     CHUNKS: tl.constexpr = (WIDTH + BLOCK_W - 1) // BLOCK_W
     row = (tl.program_id(0) // CHUNKS).to(tl.int64) * BLOCK_E + tl.arange(0, BLOCK_E)[:, None]

@@ -207,7 +207,7 @@ def weighted_sum(
     STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """out[i] = sum over the edges j - i of coefficient (rows[j] + term). Without coefficients, they are ones."""
+    """out[i] = sum over the edges j - i of coefficient (rows[j] + term). Coefficients default to ones."""
     slots = open_slots(starts_ptr, order_ptr, own_node_ptr, nodes, edges, SPARE, HEADS, WINDOW, BLOCK_N)
     node, head, real = slots[1], slots[2], slots[3]
     columns, sums = head_columns(head, DIM, BLOCK), tl.zeros((BLOCK_N, BLOCK_E, BLOCK), tl.float32)

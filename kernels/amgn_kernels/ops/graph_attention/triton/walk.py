@@ -1,9 +1,9 @@
 """Triton pieces for walking each node's edges.
 
-A tile is (slots, lanes, channels). A slot is one head of one node, and its lanes take the node's edges in turn.
-The sorted edges are cut into windows, so that no program walks a whole hub. Where there are several, a first
-launch, with SPARE, has a slot for each head of each window. It takes the edges there of a node that began in an
-earlier window, and leaves its sums in `spare`. The second launch joins them to the rest.
+A tile is (slots, lanes, channels). A slot is one head of one node, and its lanes take the node's edges in
+turn. The sorted edges are cut into windows, so that no program walks a whole hub. Where there are several, a
+first launch, with SPARE, has a slot for each head of each window. It takes the edges there of a node that
+began in an earlier window, and leaves its sums in `spare`. The second launch joins them to the rest.
 
 Scalars of edges are (edges, HEADS), in the caller's order. An argument that a call lacks is None.
 """
