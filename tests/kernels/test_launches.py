@@ -84,9 +84,10 @@ def host(monkeypatch):
     assert not [name for name in host.calls if name.startswith("uncached")]
 
 
-def hop(backend, *, backward):
+def hop(backend, *, backward, weights=torch.bfloat16):
     edges = torch.empty(32, 110, 110, dtype=torch.uint8, device="meta")
-    inputs = [t.requires_grad_(backward) for t in hop_inputs(edges, 300, PAPER, torch.bfloat16, "meta")]
+    nodes, *rest = hop_inputs(edges, 300, PAPER, weights, "meta")
+    inputs = [tensor.requires_grad_(backward) for tensor in (nodes.bfloat16(), *rest)]
     op, upstream = parity.bind_hop(edges, PAPER, backend=backend), torch.empty_like(inputs[0])
     return (lambda: torch.autograd.grad(op(*inputs), inputs, upstream)) if backward else lambda: op(*inputs)
 
@@ -99,6 +100,11 @@ def test_a_hop(host, backend, backward, launches, calls):
     host.watch(hop(backend, backward=backward))
     assert (len(host.launches), len(host.calls)) == (launches, calls), host.calls
     assert host.launches.count("bmm") == backward
+
+
+def test_float32_weights_are_cast_in_one_launch_each_way(host):
+    launches = host.watch(hop("triton", backward=True, weights=torch.float32)).launches
+    assert len(launches) == 13 and launches[0] == launches[-1] == "_foreach_copy_"
 
 
 def test_a_hops_weights_take_their_gradients_without_a_copy(host):

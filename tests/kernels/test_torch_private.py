@@ -58,3 +58,12 @@ def test_a_false_assertion_raises():
 
 def test_only_the_tensors_of_a_nested_value_are_mapped():
     assert torch_private.map_tensors(len, {"a": (X, "text"), "b": [X]}) == {"a": (2, "text"), "b": [2]}
+
+
+def test_copies_may_change_dtype_and_layout():
+    sources = [torch.randn(2, 3).T, torch.randn(4).half()]
+    targets = [torch.empty(3, 2, dtype=torch.bfloat16), torch.empty(4)]
+    torch_private.copy_all(targets, sources)
+    assert all(
+        torch.equal(target, source.to(target)) for target, source in zip(targets, sources, strict=True)
+    )

@@ -1,10 +1,13 @@
 """Checking and casting the ops' arguments."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from amgn_kernels.runtime.torch_private import copy_all
 
 
 def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
@@ -40,6 +43,17 @@ def no_autocast(device: torch.device) -> Any:
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)  # Even a no-op `to` costs a microsecond.
+
+
+def cast_all(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> Sequence[Tensor]:
+    """`cast` of each to its dtype, in one launch, where no gradient is recorded."""
+    if all(tensor.dtype == dtype for tensor, dtype in zip(tensors, dtypes, strict=True)):
+        return tensors
+    copies = [
+        tensor.new_empty(tensor.shape, dtype=dtype) for tensor, dtype in zip(tensors, dtypes, strict=True)
+    ]
+    copy_all(copies, list(tensors))
+    return copies
 
 
 def unit_stride(tensor: Tensor) -> Tensor:

@@ -43,3 +43,8 @@ def map_tensors(function: Callable[[Tensor], Any], nested: Any) -> Any:
 def assert_async(condition: Tensor, message: str) -> None:
     """Raise if a one-element tensor is false. A GPU does so later, so the host need not wait for it."""
     torch._assert_async(condition, message)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """`target.copy_(source)` for each pair. On a GPU, pairs of like dtypes and layouts share one launch."""
+    torch._foreach_copy_(targets, sources)

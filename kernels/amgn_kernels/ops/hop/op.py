@@ -14,7 +14,14 @@ from amgn_kernels.ops.hop import edge_list, reference
 from amgn_kernels.ops.hop.arguments import Update, new_hop_outputs
 from amgn_kernels.ops.relation_attention.arguments import Options
 from amgn_kernels.ops.relation_attention.op import attention_op
-from amgn_kernels.runtime.arguments import cast, check_shape, common_device, compute_dtype, no_autocast
+from amgn_kernels.runtime.arguments import (
+    cast,
+    cast_all,
+    check_shape,
+    common_device,
+    compute_dtype,
+    no_autocast,
+)
 from amgn_kernels.runtime.fallback import needs_reference, reference_gradients, warn_once
 from amgn_kernels.runtime.library import define
 from amgn_kernels.runtime.torch_private import is_traced
@@ -62,7 +69,7 @@ def hop_update(
         check_shape("score_weight", score, (len(relations), 2, dim))
         check_shape("proj_weight", proj, (dim, dim))
         options = Options(relations, float(negative_slope))
-        updates.append(Update(cast(score, dtype), cast(proj, dtype), options))
+        updates.append(Update(score, proj, options))
 
     backend = choose(backend, device, dtype)
     if backend == "reference" or not nodes.numel():
@@ -71,7 +78,7 @@ def hop_update(
         if not serves(backend, "graph_attention"):
             raise BackendUnavailable(f"the {backend} backend takes at most {most} nodes a graph")
         if not is_traced(nodes) and not (nodes.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return edge_list.hop(nodes, edges, updates, backend)
+            return edge_list.hop(nodes, edges, _cast(updates, dtype), backend)
         # The number of links would decide the shapes, and the host would have to wait for it.
         warn_once(f"past {most} nodes, a hop runs its slow reference while it is traced or captured")
         return _in_turn(nodes, edges, updates)
@@ -79,7 +86,7 @@ def hop_update(
         return _run(nodes, edges, updates, backend)
     if serves(backend, "relation_attention"):
         return _in_turn(nodes, edges, updates, partial(_aggregate, backend))
-    return edge_list.hop(nodes, edges, updates, backend)
+    return edge_list.hop(nodes, edges, _cast(updates, dtype), backend)
 
 
 def group_update(
@@ -118,11 +125,20 @@ def _most_nodes(backend: str) -> int:
     return getattr(kernels(backend, "hop"), "MOST_NODES", MAX_NODES)
 
 
+def _cast(updates: Sequence[Update], dtype: torch.dtype) -> list[Update]:
+    return [Update(cast(score, dtype), cast(proj, dtype), options) for score, proj, options in updates]
+
+
+def _joined(weights: Sequence[Tensor], options: Sequence[Options]) -> list[Update]:
+    """From every score weight and then every projection."""
+    return list(map(Update, weights, weights[len(options) :], options))
+
+
 def _in_turn(
     nodes: Tensor, edges: Tensor, updates: Sequence[Update], aggregate: Any = reference.aggregate
 ) -> Tensor:
     with no_autocast(nodes.device):
-        for update in updates:
+        for update in _cast(updates, nodes.dtype):
             nodes = reference.group_update(nodes, edges, *update, aggregate)
     return nodes
 
@@ -133,7 +149,7 @@ def _slow_gradients(
     """The reference's, for the `inputs`: the nodes, each score weight, and each projection."""
 
     def hop(nodes: Tensor, *weights: Tensor) -> list[Tensor]:
-        return [_in_turn(nodes, edges, list(map(Update, weights, weights[len(options) :], options)))]
+        return [_in_turn(nodes, edges, _joined(weights, options))]
 
     return reference_gradients("hop_update", hop, inputs, [tensor.requires_grad for tensor in inputs], [grad])
 
@@ -145,34 +161,47 @@ def _aggregate(backend: str, nodes: Tensor, edges: Tensor, score_weight: Tensor,
 
 
 def _run(nodes: Tensor, edges: Tensor, updates: list[Update], backend: str) -> Tensor:
-    scores, projs = [update.score for update in updates], [update.proj for update in updates]
-    training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (nodes, *scores, *projs))
+    scores, projs, options = zip(*updates, strict=True)
+    weights = *scores, *projs
+    training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (nodes, *weights))
     if is_traced(nodes):
-        relations = [bit for update in updates for bit in update.options.relations]
-        return forward_op(
-            nodes, edges, scores, projs, relations, updates[0].options.slope, backend, training
-        )[0]
+        relations = [bit for option in options for bit in option.relations]
+        narrow = [[cast(weight, nodes.dtype) for weight in some] for some in (scores, projs)]
+        return forward_op(nodes, edges, *narrow, relations, options[0].slope, backend, training)[0]
     if training:
-        return _EagerHop.apply(kernels(backend, "hop"), updates, edges, nodes, *scores, *projs)
+        return _EagerHop.apply(kernels(backend, "hop"), options, edges, nodes, *weights)
+    updates = _joined(cast_all(weights, [nodes.dtype] * len(weights)), options)
     return kernels(backend, "hop").hop_forward(nodes, edges, updates, False)[0]
 
 
 class _EagerHop(torch.autograd.Function):
+    """It casts the weights itself, since under autocast a launch for each would outnumber the hop's own."""
+
     @staticmethod
-    def forward(ctx: Any, backend: Any, updates: list[Update], edges: Tensor, *inputs: Tensor) -> Tensor:
-        out, *saved = backend.hop_forward(inputs[0], edges, updates, True)
-        ctx.backend, ctx.options = backend, [update.options for update in updates]
-        ctx.save_for_backward(*saved, edges, *inputs)
+    def forward(
+        ctx: Any, backend: Any, options: Sequence[Options], edges: Tensor, nodes: Tensor, *weights: Tensor
+    ) -> Tensor:
+        narrow = cast_all(weights, [nodes.dtype] * len(weights))
+        out, *saved = backend.hop_forward(nodes, edges, _joined(narrow, options), True)
+        ctx.backend, ctx.options = backend, options
+        ctx.save_for_backward(*saved, edges, nodes, *weights, *(() if narrow is weights else narrow))
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        relu_mask, states, edges, nodes, *weights = ctx.saved_tensors
+        relu_mask, states, edges, nodes, *saved = ctx.saved_tensors
+        weights, narrow = saved[: 2 * len(ctx.options)], saved[-2 * len(ctx.options) :]
         if needs_reference(grad):
             return None, None, None, *_slow_gradients(grad, edges, (nodes, *weights), ctx.options)
-        updates = list(map(Update, weights, weights[len(ctx.options) :], ctx.options))
+        updates = _joined(narrow, ctx.options)
         grad_nodes, scores, projs = ctx.backend.hop_backward(grad, relu_mask, states, nodes, edges, updates)
-        return None, None, None, grad_nodes, *scores, *projs
+        return (
+            None,
+            None,
+            None,
+            grad_nodes,
+            *cast_all([*scores, *projs], [weight.dtype for weight in weights]),
+        )
 
 
 def _updates(scores: list[Tensor], projs: list[Tensor], relations: list[int], slope: float) -> list[Update]:
