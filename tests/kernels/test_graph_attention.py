@@ -173,6 +173,42 @@ def test_hubs_are_split_and_joined(target, score, terms, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("backend_name", ["triton"])
+def test_random_options_with_hubs_in_many_windows(target, monkeypatch):
+    monkeypatch.setattr("amgn_kernels.ops.graph_attention.triton.WINDOW", 2)
+
+    @settings(max_examples=6 if target.interpreted else 10)
+    @given(st.integers(0, 1000), st.sampled_from(["receiver", "sender"]), _cases)
+    def check(seed, normalize, case):
+        torch.manual_seed(seed)
+        small = {
+            "heads": min(case["heads"], 2),
+            "dim": min(case["dim"], 8),
+            "value_dim": case["value_dim"] and 5,
+        }
+        check_graph(target, with_hubs(4, 56), 4, 4, **case | small | {"normalize": normalize})
+
+    check()
+
+
+@main_targets
+@pytest.mark.parametrize("score", ["additive", "gatv2", "dot"])
+def test_a_head_wider_than_a_tile(target, score):
+    check_graph(target, random_edge_index(3, 3, 6), 3, 3, score, heads=1, dim=1100)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("backend_name", ["triton", "reference"])
+@pytest.mark.parametrize("score", ["additive", "gatv2", "dot"])
+def test_nan_in_a_node_with_no_edge_reaches_nothing(target, score):
+    inputs, options = graph_inputs(random_edge_index(4, 4, 12), 5, 5, score)
+    inputs = {name: tensor.to(target.device) for name, tensor in inputs.items()}
+    op, upstream = bind(inputs, options, target.name, target.device), torch.randn(30, device=target.device)
+    expected = parity.results(op, list(inputs.values()), upstream)
+    inputs["query"][4] = inputs["key"][4] = inputs["value"][4] = upstream[24:] = torch.nan
+    torch.testing.assert_close(parity.results(op, list(inputs.values()), upstream), expected)
+
+
 @pytest.mark.parametrize("edges", [511, 512, 513, 1023, 1024, 1025, 1536])
 def test_hubs_that_end_where_a_task_does(edges):
     receivers = torch.tensor([0, 2, 3]).repeat_interleave(edges)
