@@ -350,3 +350,12 @@ def test_a_loss_on_the_weights_alone_reaches_only_what_it_reaches_in_pyg(
     assert (
         calls(fused) == [(1, 0)] and found[1]["lin_value.weight" if name[0] == "T" else "res.weight"] is None
     )
+
+
+@pytest.mark.parametrize("name", ["GATConv", "GATConvE"])
+def test_a_layer_is_fused_again_once_it_has_been_explained(name):
+    layer, call = make_layer(name)
+    fuse(layer).explain = True
+    layer.explain = False
+    layer(*call)
+    assert "propagate" in vars(layer) and calls(layer) == [(1, 0)]

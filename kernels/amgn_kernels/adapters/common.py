@@ -48,13 +48,19 @@ def is_unhooked(module: nn.Module) -> bool:
     )
 
 
+def parameter(module: nn.Module, name: str) -> Any:
+    """`getattr`, without its slow way round. On a small graph that is a tenth of a call."""
+    held = module._parameters
+    return held[name] if name in held else getattr(module, name)
+
+
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether its weight says all that it does. A lazy, hooked, quantised or LoRA layer must be called."""
     kind = type(module)
     return (
         (kind.__module__, kind.__name__) in _LINEARS
         and is_unhooked(module)
-        and type(module.weight) in (nn.Parameter, Tensor)
+        and type(parameter(module, "weight")) in (nn.Parameter, Tensor)
     )
 
 
@@ -70,7 +76,9 @@ def project(x: Tensor, *modules: Any) -> Sequence[Any]:
     present = [module for module in modules if module is not None]
     if all(map(is_plain_linear, present)):
         outs = projection.project(
-            x, [module.weight for module in present], [module.bias for module in present]
+            x,
+            [parameter(module, "weight") for module in present],
+            [parameter(module, "bias") for module in present],
         )
     else:
         outs = [module(x) for module in present]

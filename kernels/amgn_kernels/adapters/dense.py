@@ -14,6 +14,7 @@ from amgn_kernels.adapters.common import (
     check_features,
     is_plain_linear,
     linear,
+    parameter,
 )
 from amgn_kernels.adapters.probe import agrees, awkward, features, probing, trials
 from amgn_kernels.adapters.settings import Family, check_unchanged
@@ -95,8 +96,12 @@ def dense_gat(layer: Any, backend: str, x: Any, adj: Any, mask: Any = None, add_
     if listed is not None:
         _check_density(listed, graphs * nodes * nodes, heads, layer.out_channels, backend)
 
-    lin, vectors = layer.lin, torch.cat([layer.att_dst, layer.att_src])
-    values = linear(x.flatten(0, 1), lin.weight, lin.bias) if is_plain_linear(lin) else lin(x).flatten(0, 1)
+    lin, vectors = layer.lin, torch.cat([parameter(layer, "att_dst"), parameter(layer, "att_src")])
+    values = (
+        linear(x.flatten(0, 1), parameter(lin, "weight"), parameter(lin, "bias"))
+        if is_plain_linear(lin)
+        else lin(x).flatten(0, 1)
+    )
     dropout = float(layer.dropout) if layer.training else 0.0
     self_loops = "replace" if add_loop else "keep"
     options = GraphOptions("additive", heads, False, self_loops, float(layer.negative_slope), 1.0, dropout)

@@ -18,6 +18,12 @@ _HOOKS = [
 _FOR_FALSE: dict[str, bool] = {}
 
 
+def _is_generated(layer: Any, method: str) -> bool:
+    function = getattr(layer.__dict__[method], "__func__", None)
+    known = [getattr(type(layer), f"_{form}_{method}", False) for form in ("orig", "jinja")]
+    return any(function is other for other in known)
+
+
 def check_messages(layer: Any) -> None:
     """Decline a layer that does not sum its messages from senders to receivers. That may change later."""
     state = layer.__dict__
@@ -31,9 +37,7 @@ def check_messages(layer: Any) -> None:
         raise NotCovered(f"it has flow={state['flow']!r}")
     for method in GENERATED:
         # PyG's own setters put its methods on the layer too.
-        if method in state and not str(getattr(state[method], "__module__", "")).startswith(
-            "torch_geometric."
-        ):
+        if method in state and not _is_generated(layer, method):
             raise NotCovered(f"it has its own {method}()")
 
 

@@ -14,6 +14,7 @@ from amgn_kernels.adapters.common import (
     check_features,
     is_plain_linear,
     linear,
+    parameter,
     project,
 )
 from amgn_kernels.adapters.dense import dense_gat
@@ -158,11 +159,9 @@ def _finish(
 ) -> Any:
     """The end of GATConv and GATv2Conv, whose weights are returned after dropout."""
     out, weights = attend(operands, edge_index, options, backend, listed)
-    out = cast(
-        out,
-        torch.promote_types(out.dtype, layer.att.dtype if options.score == "gatv2" else layer.att_src.dtype),
-    )
-    out = add_to(add_to(_join_heads(layer, out), residual), layer.bias)
+    dtype = parameter(layer, "att" if options.score == "gatv2" else "att_src").dtype
+    out = out if out.dtype == dtype else cast(out, torch.promote_types(out.dtype, dtype))
+    out = add_to(add_to(_join_heads(layer, out), residual), parameter(layer, "bias"))
     if not listed:
         return out
     return out, (edge_index, cast(drop_weights(weights, operands.seed, options.dropout), out.dtype))
@@ -198,7 +197,7 @@ def _gat(
         queries, weight = keys.new_zeros(receivers, heads), None
     else:
         queries = values if queries is None else queries
-        keys, weight = values, torch.cat([layer.att_dst, layer.att_src])
+        keys, weight = values, torch.cat([parameter(layer, "att_dst"), parameter(layer, "att_src")])
 
     edge_index, features, self_loops = _with_loops(
         layer, edge_index, features, min(senders, receivers), listed
@@ -243,7 +242,15 @@ def _gatv2(
     term, features = _edge_term(layer.lin_edge, features, keys.shape[1])
     dropout = float(layer.dropout) if layer.training else 0.0
     operands = Operands(
-        queries, keys, keys, layer.att, None, term, None, features, seed=new_seed(dropout, source.device)
+        queries,
+        keys,
+        keys,
+        parameter(layer, "att"),
+        None,
+        term,
+        None,
+        features,
+        seed=new_seed(dropout, source.device),
     )
     options = GraphOptions("gatv2", layer.heads, False, self_loops, float(layer.negative_slope), 1.0, dropout)
     return _finish(layer, backend, operands, edge_index, options, residual, listed)

@@ -13,6 +13,7 @@ from amgn_kernels.adapters.common import (
     checked_indices,
     is_plain_linear,
     linear,
+    parameter,
 )
 from amgn_kernels.adapters.message_passing import check_call, edge_features, plain, wants_weights
 from amgn_kernels.ops.dropout import new_seed
@@ -32,7 +33,7 @@ def _relation_weights(layer: Any) -> Tensor:
     if layer.num_blocks is not None:
         diagonal = torch.diag_embed(layer.weight.permute(0, 2, 3, 1), dim1=1, dim2=3)
         return diagonal.reshape(layer.num_relations, layer.in_channels, -1)
-    return layer.weight
+    return parameter(layer, "weight")
 
 
 def _all_pairs(x: Tensor, weight: Tensor, ends: Tensor, relation: Tensor) -> tuple[Tensor, Tensor, None]:
@@ -107,7 +108,8 @@ def rgat(
 
     ends, relation = plain(edge_index).long(), checked_indices(edge_type, relations)
     weight, per_node = _relation_weights(layer), layer.attention_mechanism == "across-relation"
-    heads, slope = layer.q.shape[1], float(layer.negative_slope)
+    q, k = parameter(layer, "q"), parameter(layer, "k")
+    heads, slope = q.shape[1], float(layer.negative_slope)
     # With a softmax per node, a receiver's pair gives only a score, and needs no values.
     tabled = per_node and nodes * relations * heads <= _MARKED_RANGE * edges
     skips = _skips_unused(weight, nodes, edges, 1 if tabled else 2)
@@ -116,10 +118,10 @@ def rgat(
         x, weight, ends[:1] if tabled else ends, relation
     )
     if tabled:
-        queries, receiving, _ = _all_pairs(x, weight @ layer.q, ends[1], relation)
+        queries, receiving, _ = _all_pairs(x, weight @ q, ends[1], relation)
     else:
-        queries, receiving = values @ layer.q, pairs[1]
-    keys, sending = values @ layer.k, pairs[0]
+        queries, receiving = values @ q, pairs[1]
+    keys, sending = values @ k, pairs[0]
     bias = None if features is None else _edge_scores(layer, features)
 
     if layer.attention_mode == "multiplicative-self-attention":
@@ -145,5 +147,5 @@ def rgat(
             else out.new_zeros(nodes, width).index_add(0, node, out)
         )
     out = out if layer.concat else out.view(nodes, layer.heads, layer.dim * layer.out_channels).mean(1)
-    out = add_to(out, layer.bias)
+    out = add_to(out, parameter(layer, "bias"))
     return (out, (edge_index, cast(weights, values.dtype))) if listed else out
