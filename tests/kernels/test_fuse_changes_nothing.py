@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, parametrize
 
-from amgn_kernels import fuse, fusion_report, unfuse
+from amgn_kernels import adapters, fuse, fusion_report, register_adapter, unfuse
 from amgn_kernels.ops.projection import op as projection
 from amgn_kernels.ops.projection.joined import JoinedProjection
 from bench.kernels.pair_layers import DFGNAttention, GATSelfAttention
@@ -88,6 +88,11 @@ class KeepsItsFactors(layers.GATConvE):
         return super().message(sent, factors)
 
 
+class HalvesWhatItGathers(conv.GATConv):
+    def _index_select(self, src, index):
+        return super()._index_select(src, index) / 2
+
+
 def hooked(layer):
     layer.leakyrelu.register_forward_hook(lambda *_: None)
     return layer
@@ -130,6 +135,7 @@ COPIES = {
         lambda: holding(pygat_copy(scores=lambda layer, e: setattr(layer, "n", layer.n + 1) or e), n=0),
         "stores `n`",
     ),
+    "a private method of PyG's": (lambda: HalvesWhatItGathers(4, 2), "its own _index_select()"),
     "masked nodes": (lambda: SkipsMaskedNodes(6, 4, 5, 2), OTHER),
     "no mask": (lambda: HalvesWithoutAMask(6, 4, 5, 2), OTHER),
     "capped degrees": (lambda: conv_e(CapsDegrees), OTHER),
@@ -235,6 +241,32 @@ def test_a_compiled_layer_notices_a_change_too(name, attribute, value):
     for layer in (plain, fused):
         setattr(layer, attribute, value)
     assert_close(compiled(*call), plain(*call))
+
+
+def test_a_copy_of_a_fused_layer_notices_that_its_class_has_changed(monkeypatch):
+    layer, call = make_layer("pyGAT")
+    before = fuse(layer, backend="cpp")(*call)
+    patch_class(layer, monkeypatch, "forward")
+    assert_close(copy.deepcopy(layer)(*call), 2 * before)
+
+
+def test_a_registered_adapter_gives_way_to_a_method_that_is_replaced_later(monkeypatch):
+    class Scaled(nn.Module):
+        factor = 2
+
+        def scale(self, x):
+            return self.factor * x
+
+        def forward(self, x):
+            return self.scale(x)
+
+    monkeypatch.setattr(adapters, "_registered", {})
+    register_adapter(Scaled, lambda layer, backend, x: layer.factor * x)
+    layer = fuse(Scaled())
+    layer.factor = 3
+    assert layer(1) == 3
+    layer.scale = lambda x: -x
+    assert layer(1) == -1 and calls(layer) == [(1, 1)]
 
 
 class Configured(layers.GraphAttentionLayer):

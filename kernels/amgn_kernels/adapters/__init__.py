@@ -14,9 +14,9 @@ from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from amgn_kernels.adapters import dense, gat_conv_e, pyg, self_attention
-from amgn_kernels.adapters.common import Forward, NotCovered
+from amgn_kernels.adapters.common import Forward, NotCovered, check_not_overridden, methods_of
 from amgn_kernels.adapters.report import Calls, FusionReport, LayerReport, log
-from amgn_kernels.adapters.settings import SETTINGS, Family, remember
+from amgn_kernels.adapters.settings import SETTINGS, check_unchanged, remember, watched_names
 from amgn_kernels.adapters.unrecognised import looks_like_attention
 from amgn_kernels.backends import check_name
 from amgn_kernels.runtime.torch_private import is_transformed
@@ -26,9 +26,6 @@ __all__ = ["NotCovered", "fuse", "fusion_report", "register_adapter", "unfuse"]
 M = TypeVar("M", bound=nn.Module)
 
 _ADAPTERS = (pyg, gat_conv_e, dense, self_attention)
-_GENERATED_BY_PYG = {"collect", "edge_collect"} | {
-    prefix + name for name in ("propagate", "edge_updater") for prefix in ("", "_orig_", "_jinja_")
-}
 _registered: dict[type, Forward] = {}
 
 
@@ -57,8 +54,7 @@ def fuse(model: M, *, backend: str = "auto") -> M:
         except NotCovered as reason:
             log.warning("left %s as it was: %s", label, reason)
             continue
-        if family := _family(layer, forward):
-            remember(layer, family)
+        _remember(layer)
         # A parametrization's class must stay outermost, where torch looks for it.
         base: Any = type_before_parametrizations(layer)
         layer.__class__ = _rebased(type(layer), base, _fused_class(base, forward, backend))
@@ -137,19 +133,8 @@ def _restore(layer: Any) -> Any:
     return layer
 
 
-def _family(layer: nn.Module, forward: Forward) -> Family | None:
-    """That of a layer which was probed."""
-    if forward in _registered.values():
-        return None
-    return getattr(next(adapter for adapter in _ADAPTERS if adapter.recognises(layer)), "FAMILY", None)
-
-
 def _is_recognised(layer: nn.Module) -> bool:
-    return (
-        _is_fused(layer)
-        or isinstance(layer, tuple(_registered))
-        or any(adapter.recognises(layer) for adapter in _ADAPTERS)
-    )
+    return _is_fused(layer) or isinstance(layer, tuple(_registered)) or _adapter(layer) is not None
 
 
 def _attention_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -163,21 +148,29 @@ def _attention_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             yield name, layer
 
 
+def _registered_class(layer: nn.Module) -> type | None:
+    return next((kind for kind in type(layer).__mro__ if kind in _registered), None)
+
+
+def _adapter(layer: nn.Module) -> Any:
+    return next((adapter for adapter in _ADAPTERS if adapter.recognises(layer)), None)
+
+
 def _select(layer: nn.Module) -> Forward:
-    lineage = type(layer).__mro__
-    for depth, kind in enumerate(lineage):
-        if kind in _registered:
-            methods = {"forward"} | {
-                name for name, value in vars(kind).items() if callable(value) and name[:2] != "__"
-            }
-            for overrider in (layer, *lineage[:depth]):
-                if own := sorted(methods.intersection(vars(overrider)) - _GENERATED_BY_PYG):
-                    raise NotCovered(f"it has its own {own[0]}()")
-            return _registered[kind]
-    for adapter in _ADAPTERS:
-        if adapter.recognises(layer):
-            return adapter.select(layer)
+    if kind := _registered_class(layer):
+        check_not_overridden(layer, kind, methods_of(kind))
+        return _registered[kind]
+    if adapter := _adapter(layer):
+        return adapter.select(layer)
     raise NotCovered("it looks like graph attention, but no adapter knows it; see register_adapter")
+
+
+def _remember(layer: nn.Module) -> None:
+    """Note what may not change. A registered adapter is trusted to follow all but the layer's methods."""
+    if kind := _registered_class(layer):
+        remember(layer, methods_of(kind))
+    elif family := getattr(_adapter(layer), "FAMILY", None):
+        remember(layer, watched_names(layer, family))
 
 
 @torch.compiler.assume_constant_result
@@ -203,17 +196,16 @@ def _new_fused(base: type, forward: Forward, backend: str) -> Any:
     return layer
 
 
-def _fused_class(base: Any, fused_forward: Forward, backend: str) -> Any:
-    return _subclass(base, base.forward, fused_forward, backend)
-
-
 @cache
-def _subclass(base: Any, original: Any, fused_forward: Forward, backend: str) -> Any:
+def _fused_class(base: Any, fused_forward: Forward, backend: str) -> Any:
+    # The built-in adapters look for changes themselves, once they know that they want the call.
+    is_registered = not getattr(fused_forward, "__module__", "").startswith(__name__)
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             _check_context(self)
-            if base.forward is not original:
-                raise NotCovered("its class's forward() was replaced after fuse()")
+            if is_registered:
+                check_unchanged(self)
             out = fused_forward(self, backend, *args, **kwargs)
         except NotCovered as reason:
             self._fusion_calls.count(reason.args[0] if reason.args else "its adapter declined")

@@ -13,10 +13,29 @@ from amgn_kernels.ops.projection import op as projection
 Forward = Callable[..., Any]  # forward(layer, backend, *the layer's arguments)
 
 _LINEARS = (("torch.nn.modules.linear", "Linear"), ("torch_geometric.nn.dense.linear", "Linear"))
+_GENERATED_BY_PYG = {"collect", "edge_collect"} | {
+    prefix + name for name in ("propagate", "edge_updater") for prefix in ("", "_orig_", "_jinja_")
+}
 
 
 class NotCovered(Exception):
     """An adapter raises this, with the reason, to have the layer's own code run."""
+
+
+def methods_of(*kinds: type) -> set[str]:
+    """`forward`, and the other methods that these classes define."""
+    found = {
+        name for kind in kinds for name, value in vars(kind).items() if callable(value) and name[:2] != "__"
+    }
+    return {"forward"} | found - _GENERATED_BY_PYG
+
+
+def check_not_overridden(layer: nn.Module, kind: type, methods: set[str]) -> None:
+    """Decline a layer that, itself or in a subclass of `kind`, has its own form of one of these methods."""
+    lineage = type(layer).__mro__
+    for overrider in (layer, *lineage[: lineage.index(kind)]):
+        if own := sorted(methods.intersection(vars(overrider))):
+            raise NotCovered(f"it has its own {own[0]}()")
 
 
 def check_features(x: Any, backend: str, ndim: int = 2, *, bitmask: bool = False) -> None:

@@ -12,8 +12,10 @@ from amgn_kernels.adapters.common import (
     NotCovered,
     add_to,
     check_features,
+    check_not_overridden,
     is_plain_linear,
     linear,
+    methods_of,
     parameter,
     project,
 )
@@ -50,9 +52,8 @@ def recognises(layer: nn.Module) -> bool:
 def select(layer: Any) -> Forward:
     base = _base(layer)
     _check_layer(layer, type(layer), base.__name__)
-    for method in _METHODS:
-        if getattr(type(layer), method, None) is not getattr(base, method, None):
-            raise NotCovered(f"it has its own {method}()")
+    inherited = methods_of(*(kind for kind in base.__mro__ if kind.__module__.startswith("torch_geometric.")))
+    check_not_overridden(layer, base, inherited - {"reset_parameters", "explain_message"})
     if base.__name__ == "DenseGATConv":
         return forward
     for method in GENERATED:

@@ -1,6 +1,6 @@
 """Noticing that a layer has changed since `fuse` compared it with its adapter."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -68,16 +68,27 @@ def _describe(value: Any, names: tuple[str, ...]) -> Any:
     return getattr(value, "__name__", type(value).__name__), [f for f in fields if isinstance(f, _PLAIN)]
 
 
-def remember(layer: nn.Module, family: Family) -> None:
-    """Keep, on the layer, the state of all that its code or its adapter reads."""
-    names = tuple(sorted(read_names(layer).union(family.reads).difference(family.calls)))
+def _read(layer: Any, name: str) -> Any:
+    if name == "forward":  # The layer's own, and not the fused one.
+        return getattr(layer, "unfused_class", type(layer)).forward
+    return getattr(layer, name, None)
+
+
+def watched_names(layer: nn.Module, family: Family) -> set[str]:
+    """All that its code or its adapter reads."""
+    return read_names(layer).union(family.reads).difference(family.calls)
+
+
+def remember(layer: nn.Module, read: Collection[str]) -> None:
+    """Keep, on the layer, the state of its `forward` and of these attributes."""
+    names = tuple(sorted(read))
     # Weights may hold anything, since a probe's are random. What every module has is not this one's own.
-    skipped = {
-        *dir(nn.Module),
-        *(name for name in names if isinstance(getattr(layer, name, None), nn.Parameter)),
-    }
-    watched = [name for name in names if name not in skipped and hasattr(layer, name)]
-    vars(layer)[SETTINGS] = names, {name: _describe(getattr(layer, name), names) for name in watched}
+    weights = [name for name in names if isinstance(getattr(layer, name, None), nn.Parameter)]
+    watched = [name for name in names if name not in (*dir(nn.Module), *weights) and hasattr(layer, name)]
+    vars(layer)[SETTINGS] = (
+        names,
+        {name: _describe(_read(layer, name), names) for name in ("forward", *watched)},
+    )
 
 
 def check_unchanged(layer: nn.Module) -> None:
@@ -88,5 +99,5 @@ def check_unchanged(layer: nn.Module) -> None:
         raise NotCovered("an earlier release fused it; call fuse() again to have it checked")
     names, settings = layer.__dict__[SETTINGS]
     for name, before in settings.items():
-        if _describe(getattr(layer, name, None), names) != before:
+        if _describe(_read(layer, name), names) != before:
             raise NotCovered(f"its `{name}` changed after fuse(); call fuse() again to have it checked")

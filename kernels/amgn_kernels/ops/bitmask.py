@@ -50,3 +50,8 @@ def list_links(edges: Tensor, relations: int) -> tuple[Tensor, Tensor]:
     cell = cell.index_select(0, link)
     receiver = cell // count
     return torch.stack([receiver - receiver % count + cell % count, receiver]), relation
+
+
+def take(rows: Tensor, index: Tensor) -> Tensor:
+    """`rows[index]`, in the form whose gradient is summed in a fixed order on this device."""
+    return rows.index_select(0, index) if rows.is_cpu else rows[index]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from amgn_kernels.ops.bitmask import MAX_RELATIONS, list_links
+from amgn_kernels.ops.bitmask import MAX_RELATIONS, list_links, take
 from amgn_kernels.ops.graph_attention.arguments import GraphOptions, Operands
 from amgn_kernels.ops.graph_attention.op import attend
 from amgn_kernels.ops.hop.arguments import Update
@@ -40,7 +40,7 @@ def _update(rows: Tensor, edge_index: Tensor, relation: Tensor, update: Update, 
     score, proj, options = update
     table = F.linear(rows.float(), score.float().flatten(0, 1)).flatten()
     sending, receiving = 2 * (edge_index * len(score) + relation)
-    bias = (table.index_select(0, receiving) + table.index_select(0, sending + 1))[:, None]
+    bias = (take(table, receiving) + take(table, sending + 1))[:, None]
     receivers, slot = edge_index[1].unique_consecutive(return_inverse=True)
     zeros = bias.new_zeros(len(rows), 1)
     operands = Operands(zeros[: len(receivers)], zeros, rows, edge_bias=bias)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from amgn_kernels.backends import choose, kernels, require
-from amgn_kernels.ops.bitmask import MAX_NODES, MAX_RELATIONS, check_edges, check_relations, list_links
+from amgn_kernels.ops.bitmask import MAX_NODES, MAX_RELATIONS, check_edges, check_relations, list_links, take
 from amgn_kernels.ops.dropout import new_seed
 from amgn_kernels.ops.graph_attention.arguments import GraphOptions, Operands
 from amgn_kernels.ops.graph_attention.op import Normalize, attend, check_options
@@ -95,7 +95,7 @@ def _as_edge_list(
         )
     else:
         sending, receiving = edge_index * relations + relation
-        bias = receivers.index_select(0, receiving) + senders.index_select(0, sending)
+        bias = take(receivers, receiving) + take(senders, sending)
         zeros = bias.new_zeros(graphs * count, heads)
         operands = Operands(zeros, zeros, rows, edge_bias=bias, seed=seed)
         if values.ndim == 5:
