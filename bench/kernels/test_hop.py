@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from amgn_kernels import MAX_NODES, parity
 from amgn_kernels.bench.baselines import COMPILED, HOP_BASELINES
 from amgn_kernels.bench.contest import PASSES, best_times, compete, fused_backends
-from amgn_kernels.bench.precompile import precompile
+from amgn_kernels.bench.precompile import baseline_jobs, side_by_side
 from amgn_kernels.bench.quick import LARGE, PAPER, QUICK, REHEARSAL
 from amgn_kernels.bench.results import Results
 from amgn_kernels.bench.timing import DEVICE, interleave, peak_megabytes
@@ -48,7 +48,8 @@ def real_graphs(request: pytest.FixtureRequest, source: tuple[str, Tensor], rehe
     graphs = source[1] if source[0] == "file" else None
     selected = [item.callspec.params for item in request.session.items if item.name.startswith("test_op[")]  # type: ignore[attr-defined]
     cases = [(point["suite"], point["case"]) for point in selected]
-    precompile([(_op(suite), case) for suite, case in cases if not _left_out(suite, case, rehearse)], graphs)
+    compiled = [(_op(suite), case) for suite, case in cases if not _left_out(suite, case, rehearse)]
+    side_by_side(baseline_jobs(compiled, graphs))
     return graphs
 
 

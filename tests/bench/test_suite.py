@@ -1,14 +1,17 @@
 """The benchmarks' own correctness. Nothing here is timed against a target."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
 
 from amgn_kernels import parity, unpack_edges
 from amgn_kernels.__main__ import main
-from amgn_kernels.bench import contest, graphs
+from amgn_kernels.bench import contest, graphs, precompile
 from amgn_kernels.bench.baselines import COMPILED
 from amgn_kernels.bench.chart import draw
+from amgn_kernels.bench.quick import REHEARSAL
 from amgn_kernels.bench.table import contest_table
 from amgn_kernels.bench.timing import DEVICE, interleave
 from amgn_kernels.bench.workloads import Attention, BenchCase, EdgeList, Hop
@@ -90,6 +93,13 @@ def test_eager_and_graph_times_stand_side_by_side():
     assert lines[1:] == [["| dense", "12", "3.00", "2", "2.00"], ["| no-op", "3", "0.75", "", ""]]
     (panel,) = draw({"hop": rows}, [], "").axes
     assert [bar.get_width() for bar in panel.patches] == [4, 12, 3, 1, 2]
+
+
+def test_jobs_can_go_to_other_processes_and_their_errors_come_back(tmp_path):
+    jobs = [*precompile.baseline_jobs(REHEARSAL, None), *precompile.triton_jobs(REHEARSAL)]
+    assert len(pickle.loads(pickle.dumps(jobs))) == 3 * 2 * (len(COMPILED) + 1)
+    with pytest.raises(FileNotFoundError):
+        precompile.side_by_side([(tmp_path / "missing").read_text])
 
 
 def test_contenders_take_turns(monkeypatch):

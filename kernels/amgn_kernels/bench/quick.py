@@ -1,9 +1,8 @@
 """The quick micro-benchmarks: the cases that they time, and `python -m amgn_kernels bench`."""
 
 import importlib.util
-import itertools
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,7 +13,7 @@ from amgn_kernels.bench.baselines import COMPILED
 from amgn_kernels.bench.contest import Row, compete, fused_backends
 from amgn_kernels.bench.graphs import generate
 from amgn_kernels.bench.layer_cases import WIDTHS, measure, original_and_fused, pyg_arguments, pyg_layer
-from amgn_kernels.bench.precompile import precompile
+from amgn_kernels.bench.precompile import baseline_jobs, side_by_side, triton_jobs
 from amgn_kernels.bench.results import Results, hardware
 from amgn_kernels.bench.table import contest_table, fuse_table
 from amgn_kernels.bench.timing import DEVICE
@@ -36,16 +35,15 @@ _LAYER_GRAPHS = ("hubs",) * (DEVICE.type == "cuda") + ("knowledge", "molecules",
 _HEADLINE_SECONDS, _SECONDS, _LAYER_SECONDS = 3.0, 1.5, 0.3
 
 
-def _fused_layers(rehearse: bool) -> Iterator[Row]:
-    """PyG's layers before and after `fuse`, with backward, on a new `edge_index` for every call."""
-    graphs = layer_graphs.standard(generate(1))
-    for name, title in itertools.product(_LAYERS, _LAYER_GRAPHS[-1:] if rehearse else _LAYER_GRAPHS):
-        forms = original_and_fused(pyg_layer(name, *WIDTHS["narrow" if rehearse else "wide"], 0))
+def _fused_layer(name: str, rehearse: bool, budget: float) -> list[Row]:
+    """One of PyG's layers before and after `fuse`, with backward, on a new `edge_index` for every call."""
+    graphs, rows = layer_graphs.standard(generate(1)), []
+    forms = original_and_fused(pyg_layer(name, *WIDTHS["narrow" if rehearse else "wide"], 0))
+    for title in _LAYER_GRAPHS[-1:] if rehearse else _LAYER_GRAPHS:
         if arguments := pyg_arguments(forms["eager"].module, graphs[title]):
-            for row in measure(
-                forms, arguments, "with backward", _LAYER_SECONDS * (not rehearse), as_graph=True
-            ):
-                yield {"layer": name, "graph": title, **row}
+            timed = measure(forms, arguments, "with backward", budget, as_graph=True)
+            rows += [{"layer": name, "graph": title, **row} for row in timed]
+    return rows
 
 
 def run(
@@ -63,7 +61,13 @@ def run(
     results, contests, layers = Results(folder) if folder else None, {}, []
     cases = (REHEARSAL if rehearse else QUICK)[: 1 if headline else None]
     print(f"{hardware()}. Ratios above 1 are slower than the fused op.", flush=True)
-    precompile(cases[:1] * compiled, graphs)
+    with_fuse = not headline and importlib.util.find_spec("torch_geometric") is not None
+    jobs = baseline_jobs(cases[:1] * compiled, graphs)
+    if DEVICE.type == "cuda" and not headline:
+        jobs += triton_jobs(cases) + [
+            partial(_fused_layer, name, rehearse, 0) for name in _LAYERS * with_fuse
+        ]
+    side_by_side(jobs)
     for number, (suite, case) in enumerate(cases):
         torch.manual_seed(0)
         work = WORKLOADS[suite](case, graphs)
@@ -81,10 +85,11 @@ def run(
 
     if not headline:
         print("\nfuse, with backward", flush=True)
-        if importlib.util.find_spec("torch_geometric") is None:
+        if not with_fuse:
             print("PyG is not installed.")
         else:
-            layers = list(_fused_layers(rehearse))
+            budget = 0 if rehearse else _LAYER_SECONDS
+            layers = [row for name in _LAYERS for row in _fused_layer(name, rehearse, budget)]
             print(fuse_table(layers, align=True), flush=True)
             if results:
                 for row in layers:
