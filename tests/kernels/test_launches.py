@@ -136,17 +136,27 @@ def test_graph_attention_makes_only_the_passes_that_it_needs(host, edges, backwa
     ]
 
 
-@pytest.mark.parametrize(("name", "launches"), [("GATConv", 20), ("GATv2Conv", 23), ("TransformerConv", 21)])
-def test_a_fused_layer_makes_at_most_half_of_pygs_launches(host, name, launches):
-    layer = getattr(pytest.importorskip("torch_geometric").nn, name)(16, 8, heads=2)
-    found = []
-    for form, device in ((layer, "cpu"), (fuse(copy.deepcopy(layer), backend="triton").to("meta"), "meta")):
+@pytest.mark.parametrize(
+    ("name", "edge_dim", "launches"),
+    [
+        ("GATConv", None, 20),
+        ("GATv2Conv", None, 23),
+        ("TransformerConv", None, 21),
+        ("GATConv", 4, 36),
+        ("GATv2Conv", 4, 36),
+        ("TransformerConv", 4, 25),
+    ],
+)
+def test_a_fused_layer_makes_at_most_half_of_pygs_launches(host, name, edge_dim, launches):
+    layer = getattr(pytest.importorskip("torch_geometric").nn, name)(16, 8, heads=2, edge_dim=edge_dim)
+
+    def count(form, device):
         x, upstream = torch.randn(2, 300, 16).to(device)
-        edge_indices = [random_edge_index(300, 300, 2000).to(device) for _ in range(3)]
+        edge_attr = edge_dim and torch.randn(2000, edge_dim).to(device)
+        new_edges = [random_edge_index(300, 300, 2000).to(device) for _ in range(3)]
         leaves = [x.requires_grad_(), *form.parameters()]
+        host.watch(lambda: torch.autograd.grad(form(x, new_edges.pop(), edge_attr), leaves, upstream))
+        return len(host.launches)
 
-        def run(form=form, x=x, upstream=upstream, edge_indices=edge_indices, leaves=leaves):
-            torch.autograd.grad(form(x, edge_indices.pop()), leaves, upstream)
-
-        found.append(len(host.watch(run).launches))
-    assert found[1] == launches <= found[0] / 2
+    pygs = count(layer, "cpu")  # Removing self loops needs their values.
+    assert count(fuse(copy.deepcopy(layer), backend="triton").to("meta"), "meta") == launches <= pygs / 2

@@ -141,7 +141,7 @@ def _edge_term(lin_edge: Any, features: Tensor | None, width: int) -> tuple[Tens
     if features is None:
         return None, None
     if is_plain_linear(lin_edge) and lin_edge.bias is None and features.shape[1] <= max(32, width // 4):
-        return lin_edge.weight.T, features
+        return lin_edge.weight.T.contiguous(), features  # Or each pass would copy it.
     return project(features, lin_edge)[0], None
 
 
