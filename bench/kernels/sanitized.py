@@ -13,7 +13,7 @@ from amgn_kernels import graph_attention
 from amgn_kernels.backends import refusal
 from amgn_kernels.bench.timing import DEVICE, synchronize
 from amgn_kernels.bench.workloads import Attention, BenchCase, Hop
-from amgn_kernels.ops.graph_attention import Score
+from amgn_kernels.ops.graph_attention.op import Score
 
 CASES = [
     BenchCase(graphs=2, dtype="bfloat16"),
@@ -50,7 +50,7 @@ def main() -> None:
         sys.exit("error: no GPU backend runs here")
     for case in cases:
         for work in (Hop(case), Attention(case))[: 1 if case.graphs > 2 else 2]:
-            for backend in backends[: 1 if case.graphs > 2 else 2]:
+            for backend in backends:
                 print(f"{type(work).__name__} at {case} on {backend}", flush=True)
                 for backward in (False, True):
                     work.runner(work.fused(backend), backward=backward)()

@@ -12,9 +12,9 @@ from amgn_kernels import (
     parity,
     reference,
     relation_attention,
-    sorted_edges,
 )
-from amgn_kernels.options import Options
+from amgn_kernels.ops.graph_attention import sorted_edges
+from amgn_kernels.ops.relation_attention.arguments import Options
 from tests.kernels.cases import attention_inputs, random_edges
 from tests.kernels.fuse_cases import KernelSpy
 from tests.kernels.graph_cases import (
@@ -27,8 +27,6 @@ from tests.kernels.graph_cases import (
     main_targets,
     random_edge_index,
 )
-
-cpp_targets = pytest.mark.parametrize("backend_name", ["cpp-portable", "cpp-avx2", "cpp-avx512"])
 
 
 @pytest.mark.parametrize("score", SCORES)
@@ -121,15 +119,18 @@ def test_one_tensor_as_query_key_and_value(target, score):
     parity.require(parity.ParityCheck(op("reference"), {"x": x}, torch.randn_like(x))(op(target.name)))
 
 
-@cpp_targets
+@graph_targets
 @pytest.mark.parametrize("score", ["scalars", "additive", "gatv2", "dot"])
 def test_each_gradient_can_be_the_only_one(target, score):
     inputs, options = graph_inputs(random_edge_index(6, 5, 20), 6, 5, score, terms="by features", extras=True)
-    op, upstream = bind(inputs, options, target.name), torch.randn(5 * 6 + 20 * 2)
+    inputs = {name: tensor.to(target.device) for name, tensor in inputs.items()}
+    op, upstream = bind(inputs, options, target.name, target.device), torch.randn(70, device=target.device)
     expected = parity.results(op, list(inputs.values()), upstream)[1:]
     for name, want in zip(inputs, expected, strict=True):
         leaves = inputs | {name: inputs[name].clone().requires_grad_()}
-        assert torch.equal(torch.autograd.grad(op(*leaves.values()), leaves[name], upstream)[0], want), name
+        (found,) = torch.autograd.grad(op(*leaves.values()), leaves[name], upstream)
+        # On a GPU each choice of gradients is another binary.
+        torch.testing.assert_close(found, want, **{"rtol": 0, "atol": 0} if found.is_cpu else {})
 
 
 @pytest.mark.parametrize("score", ["additive", "gatv2", "dot"])
@@ -164,12 +165,48 @@ def test_hubs_are_split_and_joined(target, score, terms, monkeypatch):
     edges = 300_000 if score == "additive" else 30_000
     if target.interpreted:
         edges = 100
-        monkeypatch.setattr("amgn_kernels.backends.triton.graph.WINDOW", 3)
-        monkeypatch.setattr("amgn_kernels.backends.triton.graph.MIN_CHUNK", 60)
+        monkeypatch.setattr("amgn_kernels.ops.graph_attention.triton.WINDOW", 3)
+        monkeypatch.setattr("amgn_kernels.ops.graph_attention.triton.MIN_CHUNK", 60)
     nodes = 5 + edges // 100
     check_graph(
         target, with_hubs(nodes, edges), nodes, nodes, score, terms=terms, shared=True, self_loops="replace"
     )
+
+
+@pytest.mark.parametrize("backend_name", ["triton"])
+def test_random_options_with_hubs_in_many_windows(target, monkeypatch):
+    monkeypatch.setattr("amgn_kernels.ops.graph_attention.triton.WINDOW", 2)
+
+    @settings(max_examples=6 if target.interpreted else 10)
+    @given(st.integers(0, 1000), st.sampled_from(["receiver", "sender"]), _cases)
+    def check(seed, normalize, case):
+        torch.manual_seed(seed)
+        small = {
+            "heads": min(case["heads"], 2),
+            "dim": min(case["dim"], 8),
+            "value_dim": case["value_dim"] and 5,
+        }
+        check_graph(target, with_hubs(4, 56), 4, 4, **case | small | {"normalize": normalize})
+
+    check()
+
+
+@main_targets
+@pytest.mark.parametrize("score", ["additive", "gatv2", "dot"])
+def test_a_head_wider_than_a_tile(target, score):
+    check_graph(target, random_edge_index(3, 3, 6), 3, 3, score, heads=1, dim=1100)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("backend_name", ["triton", "reference"])
+@pytest.mark.parametrize("score", ["additive", "gatv2", "dot"])
+def test_nan_in_a_node_with_no_edge_reaches_nothing(target, score):
+    inputs, options = graph_inputs(random_edge_index(4, 4, 12), 5, 5, score)
+    inputs = {name: tensor.to(target.device) for name, tensor in inputs.items()}
+    op, upstream = bind(inputs, options, target.name, target.device), torch.randn(30, device=target.device)
+    expected = parity.results(op, list(inputs.values()), upstream)
+    inputs["query"][4] = inputs["key"][4] = inputs["value"][4] = upstream[24:] = torch.nan
+    torch.testing.assert_close(parity.results(op, list(inputs.values()), upstream), expected)
 
 
 @pytest.mark.parametrize("edges", [511, 512, 513, 1023, 1024, 1025, 1536])
@@ -218,7 +255,11 @@ def test_strided_inputs_and_narrow_indices(target):
         query.contiguous(), key.contiguous(), value.contiguous(), edge_index, backend=target.name
     )
     for indices in (edge_index.int(), edge_index.to(torch.uint8), edge_index.T.contiguous().T):
-        assert torch.equal(graph_attention(query, key, value, indices, backend=target.name), expected)
+        # A GPU's kernels are compiled for their strides, which can change the order of a sum.
+        exact = {"rtol": 0, "atol": 0} if target.device.type == "cpu" else {}
+        torch.testing.assert_close(
+            graph_attention(query, key, value, indices, backend=target.name), expected, **exact
+        )
 
 
 @main_targets
@@ -363,7 +404,7 @@ def test_relation_attention_lists_large_graphs_as_edges(
     count = 513
     if target.interpreted:
         count = 6
-        monkeypatch.setattr("amgn_kernels.ops.relation_attention.MAX_NODES", 5)
+        monkeypatch.setattr("amgn_kernels.ops.relation_attention.op.MAX_NODES", 5)
     inputs = attention_inputs(
         random_edges(2, count, 2 / count), 2, relations, 3, per_relation, device=target.device
     )

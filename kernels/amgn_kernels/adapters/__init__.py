@@ -5,29 +5,27 @@ Either of the last two raises `NotCovered` to have the layer's own code run: `se
 for one call.
 """
 
-import copy
 from collections.abc import Iterator
 from functools import cache, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from amgn_kernels.adapters import dense, gat_conv_e, pyg, self_attention
-from amgn_kernels.adapters.common import Forward, NotCovered
+from amgn_kernels.adapters.common import Forward, NotCovered, check_not_overridden, methods_of
 from amgn_kernels.adapters.report import Calls, FusionReport, LayerReport, log
+from amgn_kernels.adapters.settings import SETTINGS, check_unchanged, remember, watched_names
 from amgn_kernels.adapters.unrecognised import looks_like_attention
 from amgn_kernels.backends import check_name
-from amgn_kernels.torch_private import is_transformed
+from amgn_kernels.runtime.torch_private import is_transformed
 
 __all__ = ["NotCovered", "fuse", "fusion_report", "register_adapter", "unfuse"]
 
 M = TypeVar("M", bound=nn.Module)
 
 _ADAPTERS = (pyg, gat_conv_e, dense, self_attention)
-_GENERATED_BY_PYG = {"collect", "edge_collect"} | {
-    prefix + name for name in ("propagate", "edge_updater") for prefix in ("", "_orig_", "_jinja_")
-}
 _registered: dict[type, Forward] = {}
 
 
@@ -56,7 +54,10 @@ def fuse(model: M, *, backend: str = "auto") -> M:
         except NotCovered as reason:
             log.warning("left %s as it was: %s", label, reason)
             continue
-        layer.__class__ = _fused_class(cast(Any, type(layer)), forward, backend)
+        _remember(layer)
+        # A parametrization's class must stay outermost, where torch looks for it.
+        base: Any = type_before_parametrizations(layer)
+        layer.__class__ = _rebased(type(layer), base, _fused_class(base, forward, backend))
         layer.__dict__["_fusion_calls"] = Calls(label)
         log.info("fused %s", label)
     if not layers:
@@ -113,21 +114,27 @@ def register_adapter(layer_class: type[nn.Module], forward: Forward) -> None:
 
 
 def _is_fused(layer: nn.Module) -> bool:
-    return "unfused_class" in vars(type(layer))
+    return hasattr(type(layer), "unfused_class")
+
+
+def _rebased(kind: Any, old: type, new: type) -> Any:
+    """`new` in place of `old`, under copies of any classes that were put on top of it at run time."""
+    if kind is old or not issubclass(kind, old):
+        return new if kind is old else kind
+    members = {name: value for name, value in vars(kind).items() if name not in ("__dict__", "__weakref__")}
+    return type(kind)(kind.__name__, tuple(_rebased(base, old, new) for base in kind.__bases__), members)
 
 
 def _restore(layer: Any) -> Any:
-    layer.__class__ = layer.unfused_class
+    fused = next(kind for kind in type(layer).__mro__ if "unfused_class" in vars(kind))
+    layer.__class__ = _rebased(type(layer), fused, layer.unfused_class)
     del layer.__dict__["_fusion_calls"]
+    layer.__dict__.pop(SETTINGS, None)
     return layer
 
 
 def _is_recognised(layer: nn.Module) -> bool:
-    return (
-        _is_fused(layer)
-        or isinstance(layer, tuple(_registered))
-        or any(adapter.recognises(layer) for adapter in _ADAPTERS)
-    )
+    return _is_fused(layer) or isinstance(layer, tuple(_registered)) or _adapter(layer) is not None
 
 
 def _attention_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -141,21 +148,29 @@ def _attention_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             yield name, layer
 
 
+def _registered_class(layer: nn.Module) -> type | None:
+    return next((kind for kind in type(layer).__mro__ if kind in _registered), None)
+
+
+def _adapter(layer: nn.Module) -> Any:
+    return next((adapter for adapter in _ADAPTERS if adapter.recognises(layer)), None)
+
+
 def _select(layer: nn.Module) -> Forward:
-    lineage = type(layer).__mro__
-    for depth, kind in enumerate(lineage):
-        if kind in _registered:
-            methods = {"forward"} | {
-                name for name, value in vars(kind).items() if callable(value) and name[:2] != "__"
-            }
-            for overrider in (layer, *lineage[:depth]):
-                if own := sorted(methods.intersection(vars(overrider)) - _GENERATED_BY_PYG):
-                    raise NotCovered(f"it has its own {own[0]}()")
-            return _registered[kind]
-    for adapter in _ADAPTERS:
-        if adapter.recognises(layer):
-            return adapter.select(layer)
+    if kind := _registered_class(layer):
+        check_not_overridden(layer, kind, methods_of(kind))
+        return _registered[kind]
+    if adapter := _adapter(layer):
+        return adapter.select(layer)
     raise NotCovered("it looks like graph attention, but no adapter knows it; see register_adapter")
+
+
+def _remember(layer: nn.Module) -> None:
+    """Note what may not change. A registered adapter is trusted to follow all but the layer's methods."""
+    if kind := _registered_class(layer):
+        remember(layer, methods_of(kind))
+    elif family := getattr(_adapter(layer), "FAMILY", None):
+        remember(layer, watched_names(layer, family))
 
 
 @torch.compiler.assume_constant_result
@@ -164,12 +179,15 @@ def _is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def _check_context() -> None:
+def _check_context(layer: Any) -> None:
     """A saved graph should run without this package, and the kernels have no rules for torch.func."""
     if _is_exporting() or torch.jit.is_tracing():
         raise NotCovered("it is being exported or traced")
     if is_transformed():
         raise NotCovered("it is under torch.func or forward-mode differentiation")
+    if "parametrizations" in layer._modules and list(layer.parametrizations.buffers()):
+        # Such as spectral_norm, which takes a step whenever its weight is read.
+        raise NotCovered("one of its own weights has a parametrization that keeps state")
 
 
 def _new_fused(base: type, forward: Forward, backend: str) -> Any:
@@ -180,9 +198,14 @@ def _new_fused(base: type, forward: Forward, backend: str) -> Any:
 
 @cache
 def _fused_class(base: Any, fused_forward: Forward, backend: str) -> Any:
+    # The built-in adapters look for changes themselves, once they know that they want the call.
+    is_registered = not getattr(fused_forward, "__module__", "").startswith(__name__)
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            _check_context()
+            _check_context(self)
+            if is_registered:
+                check_unchanged(self)
             out = fused_forward(self, backend, *args, **kwargs)
         except NotCovered as reason:
             self._fusion_calls.count(reason.args[0] if reason.args else "its adapter declined")
@@ -196,7 +219,9 @@ def _fused_class(base: Any, fused_forward: Forward, backend: str) -> Any:
 
     def prepare_scriptable(self: Any) -> Any:
         self._fusion_calls.count("TorchScript compiles it, and unfuses it in any model around it")
-        return _restore(copy.copy(self))
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return _restore(twin)
 
     # torch.compile limits the recompilations of each code object, so classes must not share one.
     forward.__code__ = forward.__code__.replace(co_name=f"fused_{base.__name__}")

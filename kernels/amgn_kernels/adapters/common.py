@@ -1,24 +1,41 @@
 """What the adapters share: the way to decline, checks of a call, and projections."""
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from amgn_kernels.backends import choose
-from amgn_kernels.ops import projection
-from amgn_kernels.ops.graph_attention import choose_graph_backend
+from amgn_kernels.ops.graph_attention.op import choose_graph_backend
+from amgn_kernels.ops.projection import op as projection
 
 Forward = Callable[..., Any]  # forward(layer, backend, *the layer's arguments)
 
 _LINEARS = (("torch.nn.modules.linear", "Linear"), ("torch_geometric.nn.dense.linear", "Linear"))
+_GENERATED_BY_PYG = {"collect", "edge_collect"} | {
+    prefix + name for name in ("propagate", "edge_updater") for prefix in ("", "_orig_", "_jinja_")
+}
 
 
 class NotCovered(Exception):
     """An adapter raises this, with the reason, to have the layer's own code run."""
+
+
+def methods_of(*kinds: type) -> set[str]:
+    """`forward`, and the other methods that these classes define."""
+    found = {
+        name for kind in kinds for name, value in vars(kind).items() if callable(value) and name[:2] != "__"
+    }
+    return {"forward"} | found - _GENERATED_BY_PYG
+
+
+def check_not_overridden(layer: nn.Module, kind: type, methods: set[str]) -> None:
+    """Decline a layer that, itself or in a subclass of `kind`, has its own form of one of these methods."""
+    lineage = type(layer).__mro__
+    for overrider in (layer, *lineage[: lineage.index(kind)]):
+        if own := sorted(methods.intersection(vars(overrider))):
+            raise NotCovered(f"it has its own {own[0]}()")
 
 
 def check_features(x: Any, backend: str, ndim: int = 2, *, bitmask: bool = False) -> None:
@@ -27,7 +44,7 @@ def check_features(x: Any, backend: str, ndim: int = 2, *, bitmask: bool = False
         raise NotCovered(f"the features are not a dense floating-point tensor with {ndim} axes")
     if backend == "auto":
         chosen = (
-            choose(backend, x.device, x.dtype, False)
+            choose(backend, x.device, x.dtype)
             if bitmask
             else choose_graph_backend(backend, x.device, x.dtype)
         )
@@ -50,13 +67,19 @@ def is_unhooked(module: nn.Module) -> bool:
     )
 
 
+def parameter(module: nn.Module, name: str) -> Any:
+    """`getattr`, without its slow way round. On a small graph that is a tenth of a call."""
+    held = module._parameters
+    return held[name] if name in held else getattr(module, name)
+
+
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether its weight says all that it does. A lazy, hooked, quantised or LoRA layer must be called."""
     kind = type(module)
     return (
         (kind.__module__, kind.__name__) in _LINEARS
         and is_unhooked(module)
-        and type(module.weight) in (nn.Parameter, Tensor)
+        and type(parameter(module, "weight")) in (nn.Parameter, Tensor)
     )
 
 
@@ -72,7 +95,9 @@ def project(x: Tensor, *modules: Any) -> Sequence[Any]:
     present = [module for module in modules if module is not None]
     if all(map(is_plain_linear, present)):
         outs = projection.project(
-            x, [module.weight for module in present], [module.bias for module in present]
+            x,
+            [parameter(module, "weight") for module in present],
+            [parameter(module, "bias") for module in present],
         )
     else:
         outs = [module(x) for module in present]
@@ -87,64 +112,3 @@ def add_to(out: Tensor, other: Tensor | None) -> Tensor:
     if other is None:
         return out
     return out.add_(other) if out.dtype == other.dtype else out + other
-
-
-@contextmanager
-def probing(layer: nn.Module, dtype: torch.dtype, family: str) -> Iterator[Any]:
-    """A copy of `layer` on the CPU with random weights, on which to compare its own code with an adapter's.
-
-    Many projects copy a class and change it, so its name proves nothing. The random state is left as it was.
-    """
-    try:
-        with (
-            torch.random.fork_rng([]),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autocast("cpu", enabled=False),
-        ):
-            twin = copy.deepcopy(layer).to("cpu", dtype).requires_grad_()
-            torch.default_generator.manual_seed(0)
-            for parameter in twin.parameters():
-                parameter.data.normal_(std=max(parameter.shape, default=1) ** -0.5)
-            yield twin
-    except (
-        AssertionError,
-        AttributeError,
-        IndexError,
-        KeyError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-    ) as error:
-        raise NotCovered(f"it could not be checked against {family} ({error})") from error
-
-
-def agrees(layer: nn.Module, forward: Forward, *args: Any, **kwargs: Any) -> bool:
-    """Whether `forward` gives the results, gradients and buffers of the layer's own code, in both modes."""
-    for training in (False, True):
-        found = []
-        for ours in (False, True):
-            twin = copy.deepcopy(layer).train(training)
-            torch.default_generator.manual_seed(1)
-            out = forward(twin, "reference", *args, **kwargs) if ours else twin.forward(*args, **kwargs)
-            first = out if isinstance(out, Tensor) else out[0]
-            torch.default_generator.manual_seed(2)
-            grads = torch.autograd.grad(
-                first, list(twin.parameters()), torch.randn_like(first), materialize_grads=True
-            )
-            found.append((out, torch.cat([grad.flatten() for grad in grads]), list(twin.buffers())))
-        if not _close(*found):
-            return False
-    return True
-
-
-def _close(theirs: Any, ours: Any) -> bool:
-    if isinstance(theirs, Tensor) and isinstance(ours, Tensor):
-        if theirs.shape != ours.shape:
-            return False
-        if not theirs.is_floating_point():
-            return torch.equal(theirs, ours)
-        return bool((theirs - ours).norm() <= torch.finfo(theirs.dtype).eps ** 0.5 * theirs.norm())
-    if type(theirs) is not type(ours) or not isinstance(theirs, tuple | list) or len(theirs) != len(ours):
-        return False
-    return all(map(_close, theirs, ours))

@@ -11,19 +11,23 @@ from amgn_kernels.adapters.common import (
     Forward,
     NotCovered,
     add_to,
-    agrees,
     check_features,
     is_plain_linear,
     linear,
-    probing,
+    parameter,
 )
+from amgn_kernels.adapters.probe import agrees, awkward, features, probing, trials
+from amgn_kernels.adapters.settings import Family, check_unchanged
 from amgn_kernels.backends import choose
-from amgn_kernels.backends.cpp_layers import ListedAdjacency
-from amgn_kernels.graph_arguments import GraphOptions, Operands
-from amgn_kernels.ops.arguments import cast
-from amgn_kernels.ops.graph_attention import attend, new_seed
-from amgn_kernels.ops.relation_attention import attention_weights, relation_attention
-from amgn_kernels.torch_private import is_traced
+from amgn_kernels.ops.dropout import new_seed
+from amgn_kernels.ops.graph_attention.adjacency import ListedAdjacency
+from amgn_kernels.ops.graph_attention.arguments import GraphOptions, Operands
+from amgn_kernels.ops.graph_attention.op import attend
+from amgn_kernels.ops.relation_attention.op import attention_weights, relation_attention
+from amgn_kernels.runtime.arguments import cast
+from amgn_kernels.runtime.torch_private import is_traced
+
+FAMILY = Family("pyGAT's layer", ("W", "a", "leakyrelu", "dropout", "concat"))
 
 _FEW_EDGES = 1000  # With no more than this, starting the work costs more than doing it.
 _FEW_NODES = 64  # On a CPU, pyGAT's few operations on this many nodes take less time than a fused call.
@@ -43,7 +47,7 @@ def _listed(
     backend: str, x: Tensor, adj: Tensor, graphs: int, *, positive_only: bool
 ) -> ListedAdjacency | None:
     """The edges, or None where they stay a bitmask: on a GPU or in a trace, their number is not known."""
-    if not (x.is_cpu and adj.is_cpu) or is_traced(adj) or choose(backend, x.device, x.dtype, False) != "cpp":
+    if not (x.is_cpu and adj.is_cpu) or is_traced(adj) or choose(backend, x.device, x.dtype) != "cpp":
         return None
     return ListedAdjacency(adj, graphs, positive_only=positive_only)
 
@@ -92,8 +96,12 @@ def dense_gat(layer: Any, backend: str, x: Any, adj: Any, mask: Any = None, add_
     if listed is not None:
         _check_density(listed, graphs * nodes * nodes, heads, layer.out_channels, backend)
 
-    lin, vectors = layer.lin, torch.cat([layer.att_dst, layer.att_src])
-    values = linear(x.flatten(0, 1), lin.weight, lin.bias) if is_plain_linear(lin) else lin(x).flatten(0, 1)
+    lin, vectors = layer.lin, torch.cat([parameter(layer, "att_dst"), parameter(layer, "att_src")])
+    values = (
+        linear(x.flatten(0, 1), parameter(lin, "weight"), parameter(lin, "bias"))
+        if is_plain_linear(lin)
+        else lin(x).flatten(0, 1)
+    )
     dropout = float(layer.dropout) if layer.training else 0.0
     self_loops = "replace" if add_loop else "keep"
     options = GraphOptions("additive", heads, False, self_loops, float(layer.negative_slope), 1.0, dropout)
@@ -118,12 +126,12 @@ def recognises(layer: nn.Module) -> bool:
 def select(layer: Any) -> Forward:
     if list(inspect.signature(layer.forward).parameters)[1:] != ["adj"] or "forward" in vars(layer):
         raise NotCovered("its forward() is not pyGAT's")
-    with probing(layer, torch.float64, "pyGAT's layer") as twin:
-        adj = torch.randn(9, 9, dtype=torch.float64).round()
-        adj[0] = 0
-        x = torch.randn(9, len(twin.W), dtype=torch.float64)
-        if not agrees(twin, _with_torchs_dropout, x, adj):
-            raise NotCovered("it computes something other than pyGAT's layer")
+    with probing(layer, torch.float64, FAMILY) as twin:
+        for nodes, scale in trials(1e3):
+            adj = awkward(nodes, nodes, largest=torch.finfo(torch.float32).max)
+            adj[0], adj[1] = 0, 1
+            if not agrees(twin, _with_torchs_dropout, features(nodes, len(twin.W), scale=scale), adj):
+                raise NotCovered(f"it computes something other than {FAMILY.title}")
     return pygat
 
 
@@ -153,6 +161,7 @@ def pygat(layer: Any, backend: str, x: Any = None, /, adj: Any = None, **named: 
         raise NotCovered("adj is a batch, or is empty")
     if backend == "auto" and x.is_cpu and x.shape[0] <= _FEW_NODES:
         raise NotCovered("its graph is so small that its dense products are faster")
+    check_unchanged(layer)
     slope, dropout = float(layer.leakyrelu.negative_slope), float(layer.dropout) if layer.training else 0.0
     listed, nodes = _listed(backend, x, adj, 1, positive_only=True), x.shape[0]
     if listed is None:

@@ -1,6 +1,7 @@
 """PyG's attention layers. PyG is imported only once a model has been seen to use it."""
 
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,26 +12,30 @@ from amgn_kernels.adapters.common import (
     NotCovered,
     add_to,
     check_features,
+    check_not_overridden,
     is_plain_linear,
     linear,
+    methods_of,
+    parameter,
     project,
 )
 from amgn_kernels.adapters.dense import dense_gat
 from amgn_kernels.adapters.message_passing import (
-    check_aggregation,
+    GENERATED,
     check_call,
+    check_messages,
     edge_features,
     plain,
     wants_weights,
 )
 from amgn_kernels.adapters.rgat import rgat
-from amgn_kernels.graph_arguments import GraphOptions, Operands
-from amgn_kernels.graph_reference import drop_weights
-from amgn_kernels.ops.arguments import cast
-from amgn_kernels.ops.graph_attention import attend, new_seed
+from amgn_kernels.ops.dropout import new_seed
+from amgn_kernels.ops.graph_attention.arguments import GraphOptions, Operands
+from amgn_kernels.ops.graph_attention.op import attend
+from amgn_kernels.ops.graph_attention.reference import drop_weights
+from amgn_kernels.runtime.arguments import cast
 
 _METHODS = ("forward", "message", "edge_update", "aggregate", "update", "message_and_aggregate")
-_GENERATED = ("propagate", "edge_updater")  # PyG writes these for each subclass that does not have its own.
 
 
 def _base(layer: nn.Module) -> Any:
@@ -46,24 +51,41 @@ def recognises(layer: nn.Module) -> bool:
 
 def select(layer: Any) -> Forward:
     base = _base(layer)
-    for method in _METHODS:
-        if method in vars(layer) or getattr(type(layer), method, None) is not getattr(base, method, None):
-            raise NotCovered(f"it has its own {method}()")
+    _check_layer(layer, type(layer), base.__name__)
+    inherited = methods_of(*(kind for kind in base.__mro__ if kind.__module__.startswith("torch_geometric.")))
+    check_not_overridden(layer, base, inherited - {"reset_parameters", "explain_message"})
     if base.__name__ == "DenseGATConv":
         return forward
-    for method in _GENERATED:
+    for method in GENERATED:
         original = getattr(type(layer), f"_orig_{method}", getattr(type(layer), method))
         if not original.__module__.startswith("torch_geometric."):
             raise NotCovered(f"it has its own {method}()")
-    check_aggregation(layer)
-    if getattr(layer, "mod", None) is not None:
-        raise NotCovered(f"it has mod={layer.mod!r}")
+    check_messages(layer)
     return forward
+
+
+def _check_layer(layer: Any, kind: type, name: str) -> None:
+    """What may also change after the swap: methods on the layer or on its class, and settings."""
+    state = layer.__dict__
+    for method in _METHODS[:1] if name == "DenseGATConv" else _METHODS:
+        function = getattr(kind, method)
+        is_pygs = (
+            type(function) is FunctionType and function.__globals__["__name__"][:16] == "torch_geometric."
+        )
+        if method in state or not is_pygs:
+            raise NotCovered(f"it has its own {method}()")
+    if state.get("mod") is not None:
+        raise NotCovered(f"it has mod={layer.mod!r}")
+    # Only in GATConv and GATv2Conv are the weights made before the features are cut up.
+    if state.get("node_dim", 0) != 0 or (state.get("_decomposed_layers", 1) != 1 and name[:3] != "GAT"):
+        raise NotCovered("it has another node_dim, or decomposed layers")
 
 
 def forward(layer: Any, backend: str, /, *args: Any, **kwargs: Any) -> Any:
     """Pickles of fused models name this function."""
-    return _FORWARDS[_base(layer).__name__](layer, backend, *args, **kwargs)
+    name = _base(layer).__name__
+    _check_layer(layer, layer.unfused_class, name)
+    return _FORWARDS[name](layer, backend, *args, **kwargs)
 
 
 def _pair(backend: str, x: Any, *, optional: bool = False) -> tuple[Tensor, Any]:
@@ -119,7 +141,7 @@ def _edge_term(lin_edge: Any, features: Tensor | None, width: int) -> tuple[Tens
     if features is None:
         return None, None
     if is_plain_linear(lin_edge) and lin_edge.bias is None and features.shape[1] <= max(32, width // 4):
-        return lin_edge.weight.T, features
+        return lin_edge.weight.T.contiguous(), features  # Or each pass would copy it.
     return project(features, lin_edge)[0], None
 
 
@@ -137,12 +159,10 @@ def _finish(
     listed: bool,
 ) -> Any:
     """The end of GATConv and GATv2Conv, whose weights are returned after dropout."""
-    out, weights = attend(operands, edge_index, options, backend)
-    out = cast(
-        out,
-        torch.promote_types(out.dtype, layer.att.dtype if options.score == "gatv2" else layer.att_src.dtype),
-    )
-    out = add_to(add_to(_join_heads(layer, out), residual), layer.bias)
+    out, weights = attend(operands, edge_index, options, backend, listed)
+    dtype = parameter(layer, "att" if options.score == "gatv2" else "att_src").dtype
+    out = out if out.dtype == dtype else cast(out, torch.promote_types(out.dtype, dtype))
+    out = add_to(add_to(_join_heads(layer, out), residual), parameter(layer, "bias"))
     if not listed:
         return out
     return out, (edge_index, cast(drop_weights(weights, operands.seed, options.dropout), out.dtype))
@@ -174,16 +194,18 @@ def _gat(
         source, target, (layer.res, True), (for_source, False), (for_target, True)
     )
     if target is None:
-        keys = (values.view(senders, heads, -1) * layer.att_src).sum(2)
+        keys = (values.view(senders, heads, layer.out_channels) * layer.att_src).sum(2)
         queries, weight = keys.new_zeros(receivers, heads), None
     else:
         queries = values if queries is None else queries
-        keys, weight = values, torch.cat([layer.att_dst, layer.att_src])
+        keys, weight = values, torch.cat([parameter(layer, "att_dst"), parameter(layer, "att_src")])
 
     edge_index, features, self_loops = _with_loops(
         layer, edge_index, features, min(senders, receivers), listed
     )
     bias = None
+    if features is not None and not features.shape[0]:  # With no edge, PyG leaves their weights unused.
+        features = None
     if features is not None and is_plain_linear(layer.lin_edge) and layer.lin_edge.bias is None:
         # The score vector passes through the projection, so each edge is projected to one number a head.
         folded = layer.att_edge.transpose(0, 1) @ layer.lin_edge.weight.view(heads, layer.out_channels, -1)
@@ -221,7 +243,15 @@ def _gatv2(
     term, features = _edge_term(layer.lin_edge, features, keys.shape[1])
     dropout = float(layer.dropout) if layer.training else 0.0
     operands = Operands(
-        queries, keys, keys, layer.att, None, term, None, features, seed=new_seed(dropout, source.device)
+        queries,
+        keys,
+        keys,
+        parameter(layer, "att"),
+        None,
+        term,
+        None,
+        features,
+        seed=new_seed(dropout, source.device),
     )
     options = GraphOptions("gatv2", layer.heads, False, self_loops, float(layer.negative_slope), 1.0, dropout)
     return _finish(layer, backend, operands, edge_index, options, residual, listed)
@@ -251,7 +281,7 @@ def _transformer(
         queries, keys, values, None, None, term, term, features, seed=new_seed(dropout, source.device)
     )
     options = GraphOptions("dot", layer.heads, False, "keep", 0.0, layer.out_channels**-0.5, dropout)
-    out, weights = attend(operands, edge_index, options, backend)
+    out, weights = attend(operands, edge_index, options, backend, listed)
     out = _join_heads(layer, out)
     if layer.root_weight:
         root = layer.lin_skip(target) if root is None else root

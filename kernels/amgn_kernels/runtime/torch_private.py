@@ -1,0 +1,50 @@
+"""Every use of torch's private functions, so that a new release of torch breaks only this file."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map_only
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a compiler, a tracer or a transform needs to see the operator."""
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) not in (Tensor, torch.nn.Parameter)
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state() is not None
+    )
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """False for a tensor that stands for a batch of gradients."""
+    return torch._C._has_storage(tensor)
+
+
+def version(tensor: Tensor) -> int | None:
+    """A count of the tensor's changes in place, or None for an inference tensor, which keeps none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def map_tensors(function: Callable[[Tensor], Any], nested: Any) -> Any:
+    """A copy of nested tuples, lists and dicts, with `function` applied to each tensor."""
+    return tree_map_only(Tensor, function, nested)
+
+
+def assert_async(condition: Tensor, message: str) -> None:
+    """Raise if a one-element tensor is false. A GPU does so later, so the host need not wait for it."""
+    torch._assert_async(condition, message)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """`target.copy_(source)` for each pair. On a GPU, pairs of like dtypes and layouts share one launch."""
+    torch._foreach_copy_(targets, sources)
