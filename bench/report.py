@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[1]
 AXES = {"graphs": "B", "nodes": "N", "dim": "D", "density": "density", "dtype": "dtype"}
 OURS = ("triton", "cuda", "cpp")
 PLAIN_SUITES = {
+    "host": "The host's work in a training step",
     "commands": "Commands, with start-up",
     "indexing": "Making an index",
     "searching": "Searching an index",

@@ -48,3 +48,9 @@ def assert_async(condition: Tensor, message: str) -> None:
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """`target.copy_(source)` for each pair. On a GPU, pairs of like dtypes and layouts share one launch."""
     torch._foreach_copy_(targets, sources)
+
+
+def run_when_ready(tensor: Any) -> Tensor:
+    """Have autograd run the op that made it as soon as it can. It would leave an early op until the end."""
+    tensor.grad_fn._set_sequence_nr(2**63)
+    return tensor

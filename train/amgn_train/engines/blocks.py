@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from amgn_kernels.runtime.torch_private import run_when_ready
+
 _MATRICES = 24  # In a block: four of BERT's layers, whose gradients travel while the next four are computed.
 
 
@@ -20,12 +22,6 @@ def _runs(group: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
         run.append(parameter)
         matrices += parameter.ndim > 1
     yield run
-
-
-def run_when_ready(tensor: Any) -> Tensor:
-    """Autograd runs the latest of its ready nodes first, so it would leave these until the very end."""
-    tensor.grad_fn._set_sequence_nr(2**63)
-    return tensor
 
 
 def _alignment(tensor: Tensor) -> int:
