@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
@@ -35,6 +36,7 @@ _STORED = (
     "stands_alone",
 )
 _stored_fields = attrgetter(*_STORED)
+_compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _PAGE = 10_000
 _MOST_COPIES = 10_000  # Hits that a search goes through to find passages that differ.
 
@@ -86,7 +88,7 @@ def content_key(passage: Passage) -> int:
 
 def _sealed(value: object) -> bytes:
     """tantivy checks none of its checksums as it reads, and a quote must never be wrong."""
-    content = json.dumps(value, separators=(",", ":")).encode()
+    content = _compact(value).encode()
     return xxhash.xxh3_64_digest(content) + content
 
 
@@ -116,7 +118,7 @@ class Writer:
             document.add_text("name", name)
             if not passage.cited_as:
                 document.add_text("heading", name)
-        for name in small_names(passage.body) | small_names(whole_title):
+        for name in small_names(f"{whole_title} {passage.body}"):
             document.add_text("heading", name)
         document.add_unsigned("source", source)
         document.add_unsigned("order", source << 32 | position)
@@ -263,7 +265,7 @@ class Index:
     def known(self, field: str, terms: Iterable[str]) -> list[str]:
         """Those that some passage has in that field, sorted."""
         with _reading(self._name):
-            return sorted(term for term in set(terms) if self._searcher.doc_freq(field, term))
+            return sorted(filter(partial(self._searcher.doc_freq, field), set(terms)))
 
     def best(self, query: Query, limit: int, *, copies: bool = False) -> list[Passage]:
         """By score, then in order. Unless `copies`, a passage's best copy stands for them all."""

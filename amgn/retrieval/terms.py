@@ -72,7 +72,8 @@ _NAMES = {
     spelling for word in (*_ASKING, *_STOPPED) if len(word) > 1 for spelling in (word.upper(), word.title())
 }
 _NAMES -= {"The", "In", "It", "This", "An", "As", "At", "On", "Of", "And", "What", "Which"}
-_CAPITALISED = re.compile(r"[A-Z][A-Za-z]{1,4}\b")
+_NAME_BYTES = frozenset(name.encode() for name in _NAMES)
+_ONLY_LETTERS = bytes(byte if bytes([byte]).isalpha() else ord(" ") for byte in range(256))
 _SENTENCE_START = re.compile(r"(?:^|[.?!]\s)\W*[A-Z][a-z]+")
 
 
@@ -94,13 +95,21 @@ def searchable(text: str) -> str:
 
 def terms(text: str) -> list[str]:
     """The stems of its words, each once, without those that only make it a question."""
+    return list(_terms(text))
+
+
+@lru_cache(maxsize=512)  # Each hop asks again for those of the question and of the paragraphs so far.
+def _terms(text: str) -> tuple[str, ...]:
     words = (word for word in TERM.findall(searchable(text)) if word not in _ASKING)
-    return list(dict.fromkeys(ANALYZER.analyze(" ".join(words))))
+    return tuple(dict.fromkeys(ANALYZER.analyze(" ".join(words))))
 
 
 def small_names(text: str) -> set[str]:
     """The words that `terms` drops, where the text spells them as names."""
-    return _NAMES.intersection(_CAPITALISED.findall(text))
+    words = (
+        text.encode(errors="replace").translate(_ONLY_LETTERS).split()
+    )  # A pattern is three times as slow.
+    return {name.decode() for name in _NAME_BYTES.intersection(words)}
 
 
 def asked_small_names(question: str, *, any_case: bool) -> list[str]:
@@ -125,9 +134,10 @@ def phrases(text: str, *, any_case: bool = False) -> Iterator[tuple[str, bool]]:
     spelt = TERM.findall(text)
     words = list(map(searchable, spelt))
     for start, first in enumerate(spelt):
-        most = _COMMON_NAME_WORDS if first.islower() and not any_case else _NAME_WORDS
+        capital = not first.islower()
+        most = _NAME_WORDS if capital or any_case else _COMMON_NAME_WORDS
         for end in range(start + 1 + (words[start] in STOP_WORDS), min(start + most, len(words)) + 1):
-            yield " ".join(words[start:end]), not first.islower()
+            yield " ".join(words[start:end]), capital
 
 
 def mentions(text: str) -> str:
