@@ -8,6 +8,7 @@ import tomllib
 
 import pytest
 
+import amgn
 from amgn_kernels.backends import cpp
 from tests.environments import ROOT, fresh_clone, python_with
 
@@ -41,7 +42,7 @@ def test_the_kernels_run_with_only_torch_and_triton(run, tmp_path):
     whole, alone = (
         tomllib.loads((ROOT / f / "pyproject.toml").read_text())["project"] for f in (".", "kernels")
     )
-    assert alone["version"] == whole["version"] and alone["dependencies"] == whole["dependencies"][:2]
+    assert alone["version"] == amgn.__version__ and alone["dependencies"] == whole["dependencies"][:2]
     site = install(run, tmp_path, "#subdirectory=kernels")
     assert {path.name for path in site.iterdir()} == {
         "amgn_kernels",

@@ -93,6 +93,21 @@ def test_a_pdfs_table_keeps_empty_and_wrapped_cells_in_their_columns(folder):
     ]
 
 
+def test_a_pdfs_table_goes_on_past_a_running_foot(folder):
+    def page(*rows):
+        cells = [
+            (50 + 100 * n, 700 - 20 * at, text)
+            for at, row in enumerate(rows)
+            for n, text in enumerate(row.split())
+        ]
+        cells += [(50, 80, "Prices."), (50, 40, "Report"), (500, 40, "Draft")]
+        return "\n".join(f"BT /F 10 Tf {x} {y} Td ({text}) Tj ET" for x, y, text in cells)
+
+    found = places(folder({"a.pdf": pdf(page("Item Price Town", "Pump 40 Brno"), page("Valve 15 Graz"))}))
+    assert (2, None, "a (Item)", "Valve \u2013 Price: 15.", "Valve \u2013 Town: Graz.") in found
+    assert (1, None, "a", "Report Draft") in found
+
+
 @pytest.mark.parametrize(
     ("name", "wanted"),
     [

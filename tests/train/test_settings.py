@@ -76,7 +76,10 @@ def test_a_recipe_file_is_limited(tmp_path, text, cause):
 
 
 def test_a_reused_selectors_settings_take_effect_or_are_refused(tmp_path):
-    reuse, theirs = f"selector_from={STARTER}", load_recipe("starter").selector
+    reuse, theirs = (
+        f"selector_from={STARTER}",
+        load_recipe("starter", ["selector.revision=233902d25c440f23af6f7d6e94d2946bac0bee0a"]).selector,
+    )
     assert load_recipe("tiny", [reuse]).selector == theirs
     assert load_recipe("tiny", [reuse, "selector.kind=two-hop"]).selector == theirs
     adjusted = load_recipe("tiny", [reuse, "selector.top_k=5", "selector.coverage=0.5"]).selector

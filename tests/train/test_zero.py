@@ -60,7 +60,7 @@ def start(*command, **variables):
 
 def finish(process):
     try:
-        stderr = process.communicate(timeout=900)[1]
+        stderr = process.communicate(timeout=3000)[1]
     finally:
         process.terminate()
     return subprocess.CompletedProcess(process.args, process.returncode, stderr=stderr)

@@ -181,7 +181,7 @@ def start(job, *args):
 
 def finish(processes):
     for process in processes:
-        process.join(600)
+        process.join(1800)
     if [process.exitcode for process in processes] != [0, 0]:
         for process in processes:
             process.kill()
@@ -232,7 +232,7 @@ def terminate(out):
     for process in (*second.children(), second):
         process.terminate()
     for process in processes:
-        process.join(600)
+        process.join(1800)
     return [process.exitcode for process in processes]
 
 

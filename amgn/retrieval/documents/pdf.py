@@ -92,20 +92,15 @@ def _rows(runs: Sequence[Run]) -> list[list[_Box]]:
             rows[-1].append(box)
         else:
             rows.append([box])
-    # An item's or a section's number is no column.
-    return [
-        [
-            _Box(
-                [
-                    replace(row[1].lines[0], text=f"{row[0].lines[0].text} {row[1].lines[0].text}"),
-                    *row[1].lines[1:],
-                ]
-            )
-        ]
-        if len(row) == 2 and len(row[0].lines) == 1 and _MARKER.fullmatch(row[0].lines[0].text)
-        else row
-        for row in rows
-    ]
+    return list(map(_without_marker, rows))
+
+
+def _without_marker(row: list[_Box]) -> list[_Box]:
+    """An item's or a section's number is no column."""
+    if len(row) != 2 or len(row[0].lines) > 1 or not _MARKER.fullmatch(marker := row[0].lines[0].text):
+        return row
+    first, *rest = row[1].lines
+    return [_Box([replace(first, text=f"{marker} {first.text}"), *rest])]
 
 
 def _cells(row: Sequence[_Box], columns: Sequence[_Box]) -> Iterator[_Box | None]:
@@ -151,15 +146,18 @@ class _Reader:
             self._table[0].end()
         self._table = None
 
+    def _goes_on(self, row: list[_Box], page: int) -> bool:
+        """Whether a row has the columns of a table on the page before."""
+        _, columns, last_page = self._table or (None, [], page)
+        if last_page != page - 1 or len(row) != len(columns):
+            return False
+        return all(a.left < b.right and b.left < a.right for a, b in zip(row, columns, strict=True))
+
     def _add_table(self, rows: list[list[_Box]], page: int) -> None:
         widest = max(rows, key=len)
-        table, columns, last_page = self._table or (None, [], page)
-        goes_on = last_page == page - 1 and len(widest) == len(columns)
-        if not (
-            table
-            and goes_on
-            and all(a.left < b.right and b.left < a.right for a, b in zip(widest, columns, strict=True))
-        ):
+        if self._table and self._goes_on(widest, page):
+            table, columns, _ = self._table
+        else:
             self.end_table()
             table, columns = Table(self.outline), widest
         for row in rows:
@@ -169,11 +167,15 @@ class _Reader:
     def add_page(self, runs: Sequence[Run], page: int) -> None:
         for is_table, group in groupby(_rows(runs), key=lambda row: len(row) > 1):
             rows = list(group)
-            # Two long boxes side by side are columns of text.
-            if is_table and (len(rows) > 1 or all(len(box.lines) == 1 for box in rows[0])):
+            if is_table and (len(rows) > 1 or self._goes_on(rows[0], page)):
                 self._add_table(rows, page)
                 continue
-            for box in (box for row in rows for box in row):
+            boxes = [box for row in rows for box in row]
+            # A lone row is one line, such as a running head. Long boxes side by side are columns of text.
+            if is_table and all(len(box.lines) == 1 for box in boxes):
+                lines = [box.lines[0] for box in boxes]
+                boxes = [_Box([replace(lines[0], text=" ".join(line.text for line in lines))])]
+            for box in boxes:
                 self._add_box(box, page)
         self.outline.end_block()
 
