@@ -17,7 +17,8 @@ from tests.kernels.graph_cases import bind, graph_inputs, random_edge_index
 
 CASES = {
     80: (torch.float32, {"score": "additive", "heads": 1, "dim": 16, "terms": "per edge"}),
-    86: (torch.float16, {"score": "dot", "heads": 4, "dim": 50, "terms": "by type", "normalize": "sender"}),
+    86: (torch.float16, {"score": "dot", "heads": 4, "dim": 50, "terms": "by type", "shared": True}),
+    89: (torch.float16, {"score": "dot", "heads": 4, "dim": 50, "terms": "by type", "normalize": "sender"}),
     90: (
         torch.bfloat16,
         {
@@ -26,7 +27,6 @@ CASES = {
             "dim": 32,
             "terms": "by features",
             "extras": True,
-            "shared": True,
             "dropout": 0.1,
         },
     ),

@@ -113,18 +113,30 @@ def test_second_derivatives_and_transforms_take_the_reference_and_say_so(shared,
     assert len(caplog.messages) == 2 and "second derivatives" in caplog.text and "torch.func" in caplog.text
 
 
-def test_every_kernel_compiles_ahead_of_time():
+@pytest.fixture(scope="module")
+def compiled():
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernels.compile_graph_ahead"]
     done = subprocess.run(
         command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    rows = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {row["arch"] for row in rows} == {80, 86, 90} and len({row["kernel"] for row in rows}) == 8
-    assert {row["kernel"] for row in rows if row["asserts"]} == {"copy_indices"}
-    # ptxas may park two registers on the stack to fit one more program on a multiprocessor.
-    assert [row for row in rows if row["spilled"] > 8 or row["shared"] > 48 * 1024] == []
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@pytest.mark.xdist_group("graph ahead")
+def test_every_kernel_compiles_ahead_of_time(compiled):
+    assert {row["arch"] for row in compiled} == {80, 86, 89, 90}
+    assert len({row["kernel"] for row in compiled}) == 8
+    assert {row["kernel"] for row in compiled if row["asserts"]} == {"copy_indices"}
+    # The goal is none, which the next test holds. This keeps today's spills from growing.
+    assert [row for row in compiled if row["spilled"] > 8 or row["shared"] > 48 * 1024] == []
+
+
+@pytest.mark.xdist_group("graph ahead")
+@pytest.mark.xfail(raises=AssertionError, reason="some variants of the online-softmax kernels spill 8 bytes")
+def test_no_kernel_that_is_compiled_ahead_spills_a_register(compiled):
+    assert [(row["arch"], row["kernel"]) for row in compiled if row["spilled"]] == []
 
 
 @needs_gpu
