@@ -45,6 +45,11 @@ def results(request: pytest.FixtureRequest) -> Results:
 
 
 @pytest.fixture(scope="session")
+def sweep(request: pytest.FixtureRequest) -> bool:
+    return request.config.getoption("sweep")
+
+
+@pytest.fixture(scope="session")
 def rehearse(request: pytest.FixtureRequest) -> bool:
     return request.config.getoption("rehearse")
 

@@ -1,13 +1,13 @@
-// The C ABI of graph_attention. The folders of amgn_kernels/ops mirror these structs.
+// The C ABI of the ops on edge lists. The folders of amgn_kernels/ops mirror these structs.
 #pragma once
 
 #include "abi.h"
 
 // Copies an edge_index to int32, and appends a self loop for each of the first `loops` nodes.
 struct EdgeCopy {
-  const int64_t* edge_index;  // (2, edges), contiguous
-  int32_t* ends;              // (2, edges + loops): senders, then receivers
-  int64_t edges, loops, senders, receivers;
+  const int64_t* edge_index;  // (rows, edges), contiguous. An edge_type is one row, with `senders` types.
+  int32_t* ends;              // (rows, edges + loops): senders, then receivers
+  int64_t rows, edges, loops, senders, receivers;
   int64_t compare;  // Write nothing, and only find out whether `ends` is still a copy of `edge_index`.
   int64_t failed;   // The result: an index is out of range, or the comparison found a change.
 };
@@ -51,7 +51,7 @@ struct GraphAttention {
   Matrix query, key, value;
   const float* score_weight;  // (heads, key_dim) for kGatv2, and (2, heads, key_dim) for kAdditive
   const float* edge_bias;     // (edges, heads)
-  const float* edge_scale;    // (edges,)
+  const float* edge_scale;    // (edges, heads)
   // An edge's term is its own row of these, or row edge_type[edge], or edge_attr[edge] times all rows.
   const void *edge_key, *edge_value;
   const int64_t* edge_type;  // (edges,), in range
@@ -66,7 +66,7 @@ struct GraphAttention {
   const float* grad_weights;
   float *grad_query, *grad_key, *grad_value, *grad_score_weight, *grad_edge_bias;
   void *grad_edge_key, *grad_edge_value;
-  float* grad_edge_attr;
+  float *grad_edge_attr, *grad_edge_scale;
 };
 
 // One linear layer of a Projection. Its bias, and the gradients that are not needed, are null.
@@ -96,4 +96,28 @@ struct Adjacency {
   uint64_t* bits;         // (entries / 64 + 1,)
   int64_t* edge_index;    // (2, edges)
   int64_t edges;
+};
+
+enum Part : int64_t { kOut, kTies, kGradValue, kGradRelation, kGradWeight };
+enum Reduce : int64_t { kSum, kMean, kMax, kMin };
+
+// A batch of matrices.
+struct Planes {
+  const float* data;
+  int64_t plane_stride, row_stride;
+
+  Matrix operator[](int64_t plane) const { return {data + plane * plane_stride, row_stride}; }
+};
+
+// One pass of graph_aggregate. Pointers to what it lacks are null.
+struct GraphAggregate {
+  Part part;
+  Reduce reduce;
+  int64_t multiply, planes, width, edges;
+  Grouping own;                             // By the rows of `result`. kGradWeight has none.
+  const int32_t *sender, *receiver, *type;  // (edges,), in range
+  const int32_t* receiver_starts;           // For kMean: those of the grouping by receiver
+  const float* edge_weight;                 // (edges,)
+  Planes value, relation, grad_out, out;
+  float* result;  // (planes, own.nodes, width), or (edges,) for kGradWeight
 };

@@ -34,11 +34,6 @@ _SMALL_NODES = 100  # Such a graph gets a compilation of its own, which starts n
 
 
 @pytest.fixture(scope="module")
-def sweep(request: pytest.FixtureRequest) -> bool:
-    return request.config.getoption("sweep")
-
-
-@pytest.fixture(scope="module")
 def graphs(source: tuple[str, Tensor], rehearse: bool) -> dict[str, Graph]:
     if rehearse:
         return {"25 nodes": layer_graphs.batch([25], layer_graphs.molecule)}

@@ -26,7 +26,7 @@ void copy_edges(EdgeCopy& a, int threads) {
   std::vector<char> good(parts, true);
   run_tasks(parts, parts, [&](int64_t part) {
     const int64_t first = share(a.edges, part, parts), count = share(a.edges, part + 1, parts) - first;
-    for (int end : {0, 1}) {
+    for (int end = 0; end < a.rows; ++end) {
       const int64_t* from = a.edge_index + end * a.edges + first;
       int32_t* to = a.ends + end * (a.edges + a.loops) + first;
       good[part] &= a.compare ? same_range(from, to, count) : copy_range(from, to, count, end ? a.receivers : a.senders);

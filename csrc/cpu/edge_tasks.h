@@ -9,6 +9,9 @@
 constexpr int64_t kTaskEdges = 512;
 constexpr int kBatch = 48;  // The edges whose rows are looked up, or computed, together.
 
+// Fewer floats to read than this for each thread are not worth waking it for.
+inline int useful_threads(int64_t floats, int threads) { return std::clamp<int64_t>(floats >> 16, 1, threads); }
+
 template <class Task>
 void run_tasks(int64_t tasks, int threads, Task task) {
   if (threads < 2 || tasks < 2) {
@@ -48,23 +51,27 @@ class NodeTasks {
   // Reduces each node's edges into its row of `out`.
   //   start(task, last position) returns visit(node, first position, last position, row, continued).
   //   A `continued` piece of a split node gets a spare row, and merge(row, spare) then joins those in order.
+  //   With several `planes`, `out` is (planes, nodes, width), and each plane has `count` tasks of its own.
   template <class Start, class Merge>
-  void reduce(float* out, int64_t width, int threads, Start start, Merge merge) const {
-    const Buffer<float> spare(continued_ * width);
+  void reduce(float* out, int64_t width, int threads, Start start, Merge merge, int64_t planes = 1) const {
+    const Buffer<float> spares(planes * continued_ * width);
     const int32_t* starts = grouping.starts;
-    run_tasks(count, threads, [&](int64_t t) {
-      const Cut from = cuts_[t], to = cuts_[t + 1];
+    run_tasks(planes * count, threads, [&](int64_t t) {
+      const Cut from = cuts_[t % count], to = cuts_[t % count + 1];
+      float *rows = out + t / count * grouping.nodes * width, *spare = spares + t / count * continued_ * width;
       auto visit = start(t, to.position);
       int64_t position = from.position;
       for (int64_t node = from.node, last = to.node + (to.spare >= 0); node < last; ++node) {
         const bool continued = node == from.node && from.spare >= 0;
         const int64_t end = std::min<int64_t>(starts[node + 1], to.position);
-        visit(node, position, end, continued ? spare + from.spare * width : out + node * width, continued);
+        visit(node, position, end, continued ? spare + from.spare * width : rows + node * width, continued);
         position = end;
       }
     });
-    for (const Cut& cut : cuts_)
-      if (cut.spare >= 0) merge(out + cut.node * width, spare + cut.spare * width);
+    for (int64_t plane = 0; plane < planes && continued_; ++plane)
+      for (const Cut& cut : cuts_)
+        if (cut.spare >= 0)
+          merge(out + (plane * grouping.nodes + cut.node) * width, spares + (plane * continued_ + cut.spare) * width);
   }
 
   const Grouping& grouping;

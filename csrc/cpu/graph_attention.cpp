@@ -7,22 +7,16 @@
 
 namespace {
 
-constexpr int64_t kWorkPerThread = 1 << 16;  // In floats read. Less than this is not worth waking a thread for.
-constexpr int64_t kNodeBlock = 16;           // Rows that are read twice while they are in the nearest cache.
-constexpr float kModerate = 60;              // exp(-60) is a normal float, and 2^31 times exp(60) is finite.
+constexpr int64_t kNodeBlock = 16;  // Rows that are read twice while they are in the nearest cache.
+constexpr float kModerate = 60;     // exp(-60) is a normal float, and 2^31 times exp(60) is finite.
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
-int useful_threads(const GraphAttention& a, int threads) {
-  const int64_t work = (a.senders.edges + a.receivers.nodes) * a.heads * std::max<int64_t>(a.value_dim, kLanes);
-  return std::clamp<int64_t>(work / kWorkPerThread, 1, threads);
-}
 
 // The "owner" of an edge is the end whose softmax it joins. Queries belong to owners, and keys to the other ends.
 class Passes {
  public:
   Passes(const GraphAttention& a, int most_threads)
       : a(a),
-        threads(useful_threads(a, most_threads)),
+        threads(useful_threads((a.senders.edges + a.receivers.nodes) * a.heads * std::max<int64_t>(a.value_dim, kLanes), most_threads)),
         edges(a.senders.edges),
         heads(a.heads),
         slope(a.slope),
@@ -72,7 +66,7 @@ class Passes {
     sum_scalars(owners, weights, heads, per_owner, threads);
     each_range(edges, threads, [&](int64_t first, int64_t last) {
       update(weights, first, last, [](auto power, auto total, auto) { return power / (total == 0.f ? 1.f : total); });
-      if (rescaled) rescale(weights, coefficients, first, last);
+      if (rescaled) rescale(weights, a.edge_scale, coefficients, first, last);
     });
     weighted_sums(receivers, value_heads, message_weights(), a.value, &value_terms, a.out, false, threads);
   }
@@ -185,14 +179,14 @@ class Passes {
     return true;
   }
 
-  // Applies dropout and edge_scale.
-  void rescale(const float* from, float* to, int64_t first, int64_t last) const {
+  // Applies dropout and any `scale`.
+  void rescale(const float* from, const float* scale, float* to, int64_t first, int64_t last) const {
     float factors[kTaskEdges];
     for (int64_t h = 0; h < heads; ++h) {
       const Dropout dropout = dropouts[h];
       for (int64_t e = first; e < last; ++e) factors[e - first] = dropout(e, 0, 0);
-      if (a.edge_scale)
-        for (int64_t e = first; e < last; ++e) factors[e - first] *= a.edge_scale[e];
+      if (scale)
+        for (int64_t e = first; e < last; ++e) factors[e - first] *= scale[e * heads + h];
       for (int64_t e = first; e < last; ++e) to[e * heads + h] = from[e * heads + h] * factors[e - first];
     }
   }
@@ -203,7 +197,8 @@ class Passes {
   void score_gradients(float* grads) {
     each_range(edges, threads, [&](int64_t first, int64_t last) {
       edge_products(value_heads, grad_out, value, value_terms, nullptr, 0, first, last, grads);
-      if (rescaled) rescale(grads, grads, first, last), rescale(a.weights, coefficients, first, last);
+      if (a.grad_edge_scale) rescale(grads, a.weights, a.grad_edge_scale, first, last);
+      if (rescaled) rescale(grads, a.edge_scale, grads, first, last), rescale(a.weights, a.edge_scale, coefficients, first, last);
       const float *direct = a.grad_weights, *weights = a.weights;
       for (int64_t at = first * heads; at < last * heads; ++at) grads[at] = (grads[at] + (direct ? direct[at] : 0.f)) * weights[at];
     });

@@ -1,6 +1,7 @@
 """Which backends run on this machine, each checked against the reference."""
 
 import platform
+from collections.abc import Callable
 from functools import partial
 from importlib import metadata
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import torch
 
 from amgn_kernels import parity
 from amgn_kernels.backends import BACKENDS, DTYPES, load, refusal, serves
+from amgn_kernels.ops.graph_aggregate.op import graph_aggregate
 from amgn_kernels.ops.graph_attention.op import graph_attention
 
 _CPU = torch.device("cpu")
@@ -49,6 +51,21 @@ def _errors(backend: str, device: torch.device, dtype: torch.dtype) -> list[pari
         attend = partial(graph_attention, edge_index=torch.randint(12, (2, 300), device=device))
         oracle = parity.ParityCheck(partial(attend, backend="reference"), inputs, normal(12, heads, 32))
         errors += oracle(partial(attend, backend=backend))
+    if serves(backend, "graph_aggregate"):
+        inputs = {
+            "value": normal(heads, 12, 40),
+            "relation": normal(heads, 3, 40),
+            "edge_weight": normal(300),
+        }
+        sender, receiver, kind = torch.randint(12, (3, 300), device=device)
+        passed = partial(graph_aggregate, edge_index=torch.stack([sender, receiver]), edge_type=kind % 3)
+
+        def bind(name: str) -> Callable[..., torch.Tensor]:
+            return lambda value, relation, weight: passed(
+                value, relation=relation, edge_weight=weight, backend=name
+            )
+
+        errors += parity.ParityCheck(bind("reference"), inputs, normal(heads, 12, 40))(bind(backend))
     return errors
 
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from amgn_kernels import parity
 
@@ -99,3 +101,18 @@ def check_padding(target, edges, garbage, dtype=torch.float32):
 def check_attention(target, edges, heads, relations, dim, per_relation=False, dtype=torch.float32, **options):
     inputs = attention_inputs(edges, heads, relations, dim, per_relation, dtype, target.device)
     parity.require(parity.compare_attention(target.name, *inputs, **options))
+
+
+def examples(target, *strategies):
+    """Runs the decorated function on seeded random values."""
+
+    def run(check):
+        @settings(max_examples=2 if target.interpreted else 30)
+        @given(st.integers(0, 10_000), st.tuples(*strategies))
+        def seeded(seed, values):
+            torch.manual_seed(seed)
+            check(*values)
+
+        seeded()
+
+    return run

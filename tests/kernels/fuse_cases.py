@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from amgn_kernels import fuse, fusion_report
 from amgn_kernels.backends import kernels
+from amgn_kernels.ops.graph_aggregate import autograd as aggregate_autograd
 from amgn_kernels.ops.graph_attention import autograd
 from amgn_kernels.ops.relation_attention import op
 
@@ -32,7 +33,7 @@ def outcome(layer, *args, run=None, **kwargs):
     loss = sum(
         (t * torch.randn(t.shape, generator=generator).to(t)).sum()
         for t in tree_leaves(out)
-        if t.requires_grad
+        if t is not None and t.requires_grad
     )
     leaves = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor) and t.requires_grad]
     return (
@@ -52,7 +53,7 @@ class KernelSpy:
 
     def __init__(self, monkeypatch):
         self.backends = set()
-        for module in (autograd, op):
+        for module in (autograd, aggregate_autograd, op):
             monkeypatch.setattr(
                 module, "kernels", lambda name, op: self.backends.add(name) or kernels(name, op)
             )

@@ -1,9 +1,9 @@
-"""Seeded inputs for graph_attention, and its comparison with the reference."""
+"""Seeded inputs for the ops on edge lists, and their comparison with the reference."""
 
 import pytest
 import torch
 
-from amgn_kernels import graph_attention, parity
+from amgn_kernels import graph_aggregate, graph_attention, parity
 
 graph_targets = pytest.mark.parametrize("backend_name", ["cpp-portable", "cpp-avx2", "cpp-avx512", "triton"])
 main_targets = pytest.mark.parametrize("backend_name", ["cpp", "triton"])
@@ -31,6 +31,7 @@ def graph_inputs(
     terms=None,
     shared=False,
     extras=False,
+    learned_scale=None,
     **options,
 ):
     """The differentiable arguments, and the rest. With `shared`, keys are values, with the same terms."""
@@ -58,6 +59,9 @@ def graph_inputs(
     if extras:
         shapes["edge_bias"] = (edges, heads)
         options |= {"edge_scale": torch.rand(edges), "return_weights": True}
+    if learned_scale:
+        shapes["edge_scale"] = (edges, heads) if learned_scale == "by head" else (edges,)
+        options.pop("edge_scale", None)
     factors = {"score_weight": dim**-0.5, "edge_attr": 0.5}
     return {name: torch.randn(shape) * factors.get(name, 1) for name, shape in shapes.items()}, options
 
@@ -88,3 +92,32 @@ def check_graph(target, *args, dtype=torch.float32, **kwargs):
     inputs = {name: tensor.to(target.device, dtype) for name, tensor in inputs.items()}
     oracle, op = (bind(inputs, options, backend, target.device) for backend in ("reference", target.name))
     parity.require(parity.ParityCheck(oracle, inputs, torch.randn_like(oracle(*inputs.values())))(op))
+
+
+def aggregate_inputs(
+    edge_index,
+    senders,
+    receivers,
+    width=3,
+    message="mul",
+    batch=None,
+    weighted=True,
+    shared=False,
+    types=4,
+    **options,
+):
+    """The same for graph_aggregate. With `shared`, a batch has one table of relations."""
+    leading, edges = () if batch is None else (batch,), edge_index.shape[1]
+    shapes = {"value": (*leading, senders, width)} | ({"edge_weight": (edges,)} if weighted else {})
+    options |= {"edge_index": edge_index, "num_receivers": receivers}
+    if message:
+        shapes["relation"] = (*(() if shared else leading), types, width)
+        options |= {"message": message, "edge_type": torch.randint(types, (edges,))}
+    return {name: torch.randn(shape) for name, shape in shapes.items()}, options
+
+
+def bind_aggregate(names, options, backend, device="cpu"):
+    options = {name: value.to(device) if torch.is_tensor(value) else value for name, value in options.items()}
+    return lambda *tensors: graph_aggregate(
+        **dict(zip(names, tensors, strict=True)), **options, backend=backend
+    )

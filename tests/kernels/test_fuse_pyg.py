@@ -4,12 +4,11 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from amgn_kernels import fuse
 from amgn_kernels.adapters import rgat
-from tests.kernels.cases import Target
+from tests.kernels.cases import Target, examples
 from tests.kernels.fuse_cases import assert_same, calls, outcome, randomize
 from tests.kernels.graph_cases import main_targets, random_edge_index
 
@@ -32,21 +31,6 @@ OPTIONS = {
     "TransformerConv": _heads | _edges | {"beta": st.booleans(), "root_weight": st.booleans()},
 }
 edge_list_layers = pytest.mark.parametrize("name", [*OPTIONS, "RGATConv"])
-
-
-def examples(target, *strategies):
-    """Runs the decorated function on seeded random values."""
-
-    def run(check):
-        @settings(max_examples=2 if target.interpreted else 30)
-        @given(st.integers(0, 10_000), st.tuples(*strategies))
-        def seeded(seed, values):
-            torch.manual_seed(seed)
-            check(*values)
-
-        seeded()
-
-    return run
 
 
 def random_features(edge_dim, edges):

@@ -13,11 +13,11 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from amgn_kernels.adapters import dense, gat_conv_e, pyg, self_attention
-from amgn_kernels.adapters.common import Forward, NotCovered, check_not_overridden, methods_of
+from amgn_kernels.adapters import bellman_ford, dense, gat_conv_e, pyg, self_attention
+from amgn_kernels.adapters.common import Forward, NotCovered, check_not_overridden, core_class, methods_of
 from amgn_kernels.adapters.report import Calls, FusionReport, LayerReport, log
 from amgn_kernels.adapters.settings import SETTINGS, check_unchanged, remember, watched_names
-from amgn_kernels.adapters.unrecognised import looks_like_attention
+from amgn_kernels.adapters.unrecognised import looks_like_attention, passes_messages
 from amgn_kernels.backends import check_name
 from amgn_kernels.runtime.torch_private import is_transformed
 
@@ -25,7 +25,7 @@ __all__ = ["NotCovered", "fuse", "fusion_report", "register_adapter", "unfuse"]
 
 M = TypeVar("M", bound=nn.Module)
 
-_ADAPTERS = (pyg, gat_conv_e, dense, self_attention)
+_ADAPTERS = (pyg, bellman_ford, gat_conv_e, dense, self_attention)
 _registered: dict[type, Forward] = {}
 
 
@@ -33,12 +33,13 @@ def fuse(model: M, *, backend: str = "auto") -> M:
     """Run the supported graph layers of `model` on the fused ops. Changes it in place, and returns it.
 
     A fused layer keeps its class, parameters, state dict and results. The "amgn_kernels" logger warns once of
-    each attention layer that is left as it was, and once for each reason that makes a fused layer run its
+    each graph layer that is left as it was, and once for each reason that makes a fused layer run its
     original code.
 
     Args:
-        model: Any module. Supported layers are PyG's GATConv, GATv2Conv, TransformerConv, RGATConv and
-            DenseGATConv, the GATConvE of QA-GNN and GreaseLM, pyGAT's GraphAttentionLayer, the
+        model: Any module. Supported layers are PyG's GATConv, GATv2Conv, TransformerConv, RGATConv,
+            DenseGATConv, HGTConv, HANConv, RGCNConv and FastRGCNConv, the GeneralizedRelationalConv of NBFNet,
+            ULTRA and GFM-RAG, the GATConvE of QA-GNN and GreaseLM, pyGAT's GraphAttentionLayer, the
             GATSelfAttention of DFGN and HGN, and those given to `register_adapter`.
         backend: "auto", or the name of the backend that must run.
 
@@ -46,7 +47,7 @@ def fuse(model: M, *, backend: str = "auto") -> M:
         `model`.
     """
     check_name(backend)
-    layers = list(_attention_layers(unfuse(model)))
+    layers = list(_graph_layers(unfuse(model)))
     for name, layer in layers:
         label = f"{name or 'the model'} ({type(layer).__name__})"
         try:
@@ -54,10 +55,13 @@ def fuse(model: M, *, backend: str = "auto") -> M:
         except NotCovered as reason:
             log.warning("left %s as it was: %s", label, reason)
             continue
-        _remember(layer)
+        watched = _watched(layer)
         # A parametrization's class must stay outermost, where torch looks for it.
         base: Any = type_before_parametrizations(layer)
-        layer.__class__ = _rebased(type(layer), base, _fused_class(base, forward, backend))
+        core = core_class(base, _registered_class(layer))
+        layer.__class__ = _rebased(type(layer), base, _fused_class(base, forward, backend, core))
+        if watched is not None:
+            remember(layer, watched)
         layer.__dict__["_fusion_calls"] = Calls(label)
         log.info("fused %s", label)
     if not layers:
@@ -74,14 +78,14 @@ def unfuse(model: M) -> M:
 
 
 def fusion_report(model: nn.Module) -> FusionReport:
-    """How each graph attention layer of `model` has run since `fuse`.
+    """How each graph layer of `model` has run since `fuse`.
 
     Returns:
         A list that prints as a table. Each entry has `name`, `kind`, `fused_calls`, `original_calls` and
         `reasons`. Under torch.compile, a call is counted when it is traced.
     """
     report = FusionReport()
-    for name, layer in _attention_layers(model):
+    for name, layer in _graph_layers(model):
         if _is_fused(layer):
             calls = layer.__dict__["_fusion_calls"]
             report.append(
@@ -103,7 +107,8 @@ def register_adapter(layer_class: type[nn.Module], forward: Forward) -> None:
     """Teach `fuse` a layer of your own. This takes precedence over a built-in adapter.
 
     Args:
-        layer_class: The class to fuse. A subclass counts unless it overrides one of the class's methods.
+        layer_class: The class to fuse. A subclass counts unless it overrides one of the class's methods,
+            other than by wrapping `super().forward`.
         forward: Called as `forward(layer, backend, *args, **kwargs)` in place of the layer's own. It passes
             `backend` on to the op, and raises `NotCovered("why")` for a call that should run the original
             code. A fused model can be pickled if this function can.
@@ -137,9 +142,9 @@ def _is_recognised(layer: nn.Module) -> bool:
     return _is_fused(layer) or isinstance(layer, tuple(_registered)) or _adapter(layer) is not None
 
 
-def _attention_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Those that an adapter knows, and the innermost of those that only look like attention."""
-    known = {layer for layer in model.modules() if _is_recognised(layer)}
+def _graph_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Those that an adapter knows or that pass messages, and the innermost that only look like attention."""
+    known = {layer for layer in model.modules() if _is_recognised(layer) or passes_messages(layer)}
     found = known | {layer for layer in model.modules() if looks_like_attention(layer)}
     for name, layer in model.named_modules():
         if layer in known or (
@@ -162,15 +167,16 @@ def _select(layer: nn.Module) -> Forward:
         return _registered[kind]
     if adapter := _adapter(layer):
         return adapter.select(layer)
-    raise NotCovered("it looks like graph attention, but no adapter knows it; see register_adapter")
+    what = "looks like graph attention" if looks_like_attention(layer) else "passes messages"
+    raise NotCovered(f"it {what}, but no adapter knows it; see register_adapter")
 
 
-def _remember(layer: nn.Module) -> None:
-    """Note what may not change. A registered adapter is trusted to follow all but the layer's methods."""
+def _watched(layer: nn.Module) -> set[str] | None:
+    """What may not change. A registered adapter is trusted to follow all but the layer's methods."""
     if kind := _registered_class(layer):
-        remember(layer, methods_of(kind))
-    elif family := getattr(_adapter(layer), "FAMILY", None):
-        remember(layer, watched_names(layer, family))
+        return methods_of(kind)
+    family = getattr(_adapter(layer), "FAMILY", None)
+    return family and watched_names(layer, family)
 
 
 @torch.compiler.assume_constant_result
@@ -190,14 +196,15 @@ def _check_context(layer: Any) -> None:
         raise NotCovered("one of its own weights has a parametrization that keeps state")
 
 
-def _new_fused(base: type, forward: Forward, backend: str) -> Any:
-    layer = object.__new__(_fused_class(base, forward, backend))
+def _new_fused(base: type, forward: Forward, backend: str, core: type | None = None) -> Any:
+    layer = object.__new__(_fused_class(base, forward, backend, core or base))
     layer.__dict__["_fusion_calls"] = Calls(base.__name__)
     return layer
 
 
 @cache
-def _fused_class(base: Any, fused_forward: Forward, backend: str) -> Any:
+def _fused_class(base: Any, fused_forward: Forward, backend: str, core: Any) -> Any:
+    """A subclass of `base` in which `fused_forward` stands in for the `forward` of `core`."""
     # The built-in adapters look for changes themselves, once they know that they want the call.
     is_registered = not getattr(fused_forward, "__module__", "").startswith(__name__)
 
@@ -212,10 +219,10 @@ def _fused_class(base: Any, fused_forward: Forward, backend: str) -> Any:
         else:
             self._fusion_calls.count(None)
             return out
-        return base.forward(self, *args, **kwargs)
+        return core.forward(self, *args, **kwargs)
 
     def reduce(self: Any, protocol: Any) -> Any:
-        return _new_fused, (base, fused_forward, backend), self.__getstate__()
+        return _new_fused, (base, fused_forward, backend, core), self.__getstate__()
 
     def prepare_scriptable(self: Any) -> Any:
         self._fusion_calls.count("TorchScript compiles it, and unfuses it in any model around it")
@@ -225,11 +232,19 @@ def _fused_class(base: Any, fused_forward: Forward, backend: str) -> Any:
 
     # torch.compile limits the recompilations of each code object, so classes must not share one.
     forward.__code__ = forward.__code__.replace(co_name=f"fused_{base.__name__}")
+    # PyG finds its generated code by a class's module and name.
+    inner = {"forward": wraps(core.forward)(forward), "__module__": core.__module__}
     members = {
-        "forward": wraps(base.forward)(forward),
         "unfused_class": base,
+        "fused_core": core,
         "__reduce_ex__": reduce,
         "__prepare_scriptable__": prepare_scriptable,
-        "__module__": base.__module__,  # PyG finds its generated code by a class's module and name.
+        "__module__": base.__module__,
     }
-    return type(base)(base.__name__, (base,), members)
+    # PyG would replace an inherited `propagate` when a copy is made, but leaves a class's own.
+    if getattr(vars(base).get("propagate"), "__module__", None) == base.__module__:
+        members["propagate"] = base.propagate
+    if core is base:
+        return type(base)(base.__name__, (base,), inner | members)
+    # The second base comes just before `core` in the order of classes, so `super().forward` finds it.
+    return type(base)(base.__name__, (base, type(core)(core.__name__, (core,), inner)), members)

@@ -1,6 +1,8 @@
 """What the adapters share: the way to decline, checks of a call, and projections."""
 
+import inspect
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
@@ -30,15 +32,43 @@ def methods_of(*kinds: type) -> set[str]:
     return {"forward"} | found - _GENERATED_BY_PYG
 
 
+def wraps_super(method: Any) -> bool:
+    """Whether a `forward` calls the next class's. That one can then be fused under it, whatever else it does."""
+    code = getattr(inspect.unwrap(method), "__code__", None)
+    return code is not None and {"super", "forward"} <= set(code.co_names)
+
+
+def core_class(kind: Any, known: type | None = None) -> Any:
+    """The class whose `forward` an adapter stands in for: `kind`, or the first under any that wrap it.
+
+    The search stops at a `known` class.
+    """
+    if not wraps_super(kind.forward):
+        return kind
+    return next(
+        base
+        for base in kind.__mro__
+        if base is known or ("forward" in vars(base) and not wraps_super(base.forward))
+    )
+
+
+def own_forward(layer: nn.Module) -> Callable[..., Any]:
+    """That `forward`, of a layer that is not fused."""
+    return MethodType(core_class(type(layer)).forward, layer)
+
+
 def check_not_overridden(layer: nn.Module, kind: type, methods: set[str]) -> None:
     """Decline a layer that, itself or in a subclass of `kind`, has its own form of one of these methods."""
     lineage = type(layer).__mro__
     for overrider in (layer, *lineage[: lineage.index(kind)]):
-        if own := sorted(methods.intersection(vars(overrider))):
-            raise NotCovered(f"it has its own {own[0]}()")
+        for name in sorted(methods.intersection(vars(overrider))):
+            if name != "forward" or overrider is layer or not wraps_super(overrider.forward):
+                raise NotCovered(f"it has its own {name}()")
 
 
-def check_features(x: Any, backend: str, ndim: int = 2, *, bitmask: bool = False) -> None:
+def check_features(
+    x: Any, backend: str, ndim: int = 2, *, bitmask: bool = False, op: str = "graph_attention"
+) -> None:
     """Decline node features that no fused backend takes."""
     if not isinstance(x, Tensor) or x.ndim != ndim or not x.is_floating_point() or x.layout != torch.strided:
         raise NotCovered(f"the features are not a dense floating-point tensor with {ndim} axes")
@@ -46,15 +76,10 @@ def check_features(x: Any, backend: str, ndim: int = 2, *, bitmask: bool = False
         chosen = (
             choose(backend, x.device, x.dtype)
             if bitmask
-            else choose_graph_backend(backend, x.device, x.dtype)
+            else choose_graph_backend(backend, x.device, x.dtype, op)
         )
         if chosen == "reference":
             raise NotCovered(f"no fused backend runs {x.dtype} on {x.device.type}")
-
-
-def checked_indices(indices: Tensor, count: int) -> Tensor:
-    """A vector of indices as int64. One outside range(count) is an error, found without waiting for a GPU."""
-    return torch.arange(count, device=indices.device).index_select(0, indices)
 
 
 def is_unhooked(module: nn.Module) -> bool:

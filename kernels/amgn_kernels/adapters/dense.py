@@ -14,6 +14,7 @@ from amgn_kernels.adapters.common import (
     check_features,
     is_plain_linear,
     linear,
+    own_forward,
     parameter,
 )
 from amgn_kernels.adapters.probe import agrees, awkward, features, probing, trials
@@ -124,7 +125,7 @@ def recognises(layer: nn.Module) -> bool:
 
 
 def select(layer: Any) -> Forward:
-    if list(inspect.signature(layer.forward).parameters)[1:] != ["adj"] or "forward" in vars(layer):
+    if list(inspect.signature(own_forward(layer)).parameters)[1:] != ["adj"] or "forward" in vars(layer):
         raise NotCovered("its forward() is not pyGAT's")
     with probing(layer, torch.float64, FAMILY) as twin:
         for nodes, scale in trials(1e3):

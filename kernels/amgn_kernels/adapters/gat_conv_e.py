@@ -16,14 +16,15 @@ from amgn_kernels.adapters.common import (
     Forward,
     NotCovered,
     check_features,
-    checked_indices,
     is_plain_linear,
     is_unhooked,
+    own_forward,
 )
-from amgn_kernels.adapters.message_passing import check_call, check_messages, plain
+from amgn_kernels.adapters.message_passing import check_call, check_messages
 from amgn_kernels.adapters.probe import agrees, features, probing, trials
 from amgn_kernels.adapters.settings import Family, check_unchanged
 from amgn_kernels.ops.graph_attention.arguments import GraphOptions, Operands
+from amgn_kernels.ops.graph_attention.checks import checked_indices, plain
 from amgn_kernels.ops.graph_attention.op import attend
 from amgn_kernels.ops.graph_attention.reference import with_self_loops
 from amgn_kernels.ops.projection.op import project
@@ -55,7 +56,7 @@ def recognises(layer: nn.Module) -> bool:
 
 
 def select(layer: Any) -> Forward:
-    parameters = inspect.signature(layer.forward).parameters
+    parameters = inspect.signature(own_forward(layer)).parameters
     if list(parameters) != _PARAMETERS or "forward" in vars(layer):
         raise NotCovered("its forward() is neither QA-GNN's nor GreaseLM's")
     check_messages(layer)
@@ -177,8 +178,8 @@ def _attend(
     for_nodes = modules[0].weight, key_weights[0], value_weights[0]
     queries, keys, values = project(states, for_nodes, [module.bias for module in modules])
     edge_keys, edge_values = project(embeddings, (key_weights[1], value_weights[1]), (None, None))
-    degrees = _counts(sender, nodes).index_select(0, sender)
-    operands = Operands(queries, keys, values, None, None, edge_keys, edge_values, None, row, degrees)
+    degrees = _counts(sender, nodes).index_select(0, sender)[:, None].expand(-1, layer.head_count)
+    operands = Operands(queries, keys, values, None, None, edge_keys, edge_values, None, degrees, row)
     options = GraphOptions("dot", layer.head_count, True, "append", scale=layer.dim_per_head**-0.5)
     wanted = weights_by_default if return_attention_weights is None else return_attention_weights
     out, weights = attend(operands, edge_index, options, backend, bool(wanted))

@@ -7,14 +7,16 @@ from torch import Tensor
 
 from amgn_kernels.adapters.common import NotCovered, is_unhooked
 from amgn_kernels.ops.graph_attention.checks import INDEX_DTYPES
+from amgn_kernels.runtime.arguments import cast
 
 GENERATED = ("propagate", "edge_updater")  # PyG writes these for each subclass that does not have its own.
 
 _HOOKS = [
     f"_{step}_forward_{when}hooks"
-    for step in ("propagate", "message", "aggregate", "edge_update")
+    for step in ("propagate", "message", "aggregate", "edge_update", "message_and_aggregate")
     for when in ("pre_", "")
 ]
+_SUM = ("SumAggregation",)
 _FOR_FALSE: dict[str, bool] = {}
 
 
@@ -24,13 +26,13 @@ def _is_generated(layer: Any, method: str) -> bool:
     return any(function is other for other in known)
 
 
-def check_messages(layer: Any) -> None:
+def check_messages(layer: Any, aggregations: tuple[str, ...] = _SUM) -> None:
     """Decline a layer that does not sum its messages from senders to receivers. That may change later."""
     state = layer.__dict__
     aggregation = state["_modules"].get("aggr_module")
     if aggregation is not None:
-        if type(aggregation).__name__ != "SumAggregation":
-            raise NotCovered(f"it aggregates by {type(aggregation).__name__}, and only a sum is covered")
+        if type(aggregation).__name__ not in aggregations:
+            raise NotCovered(f"it aggregates by {type(aggregation).__name__}, which is not covered")
         if not is_unhooked(aggregation):
             raise NotCovered("its aggregation has hooks")
     if state.get("flow", "source_to_target") != "source_to_target":
@@ -41,15 +43,19 @@ def check_messages(layer: Any) -> None:
             raise NotCovered(f"it has its own {method}()")
 
 
-def check_call(layer: Any, edge_index: Any) -> None:
+def check_call(layer: Any, edge_index: Any, aggregations: tuple[str, ...] = _SUM) -> None:
     """Decline a call whose messages someone wants to see, or whose edges are not a list."""
     state = layer.__dict__
     if state.get("_explain"):
         raise NotCovered("it is being explained")
-    check_messages(layer)
+    check_messages(layer, aggregations)
     for hooks in _HOOKS:
         if state.get(hooks):
             raise NotCovered("it has message-passing hooks")
+    check_edges(edge_index)
+
+
+def check_edges(edge_index: Any) -> None:
     if (
         not isinstance(edge_index, Tensor)
         or edge_index.layout != torch.strided
@@ -58,9 +64,15 @@ def check_call(layer: Any, edge_index: Any) -> None:
         raise NotCovered("edge_index is a sparse matrix, or does not hold integers")
 
 
-def plain(edge_index: Any) -> Tensor:
-    """The tensor inside PyG's EdgeIndex."""
-    return edge_index.as_tensor() if hasattr(edge_index, "as_tensor") else edge_index
+def edge_types(edge_type: Any, edge_index: Tensor) -> Tensor:
+    """(edges,) int64."""
+    if (
+        not isinstance(edge_type, Tensor)
+        or edge_type.shape != edge_index.shape[1:]
+        or edge_type.dtype not in INDEX_DTYPES
+    ):
+        raise NotCovered("edge_type does not hold an integer for each edge")
+    return cast(edge_type, torch.int64)
 
 
 def edge_features(edge_attr: Any, edge_index: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amgn_kernels.adapters.common import Forward, NotCovered, is_unhooked
+from amgn_kernels.adapters.common import Forward, NotCovered, is_unhooked, own_forward
 from amgn_kernels.adapters.settings import Family, own_code, read_names
 from amgn_kernels.runtime.torch_private import map_tensors
 
@@ -118,7 +118,7 @@ def _outcome(layer: nn.Module, forward: Forward | None, args: Any, kwargs: Any) 
     args, kwargs = map_tensors(leaf, (args, kwargs))
     before = _attributes(layer)
     torch.default_generator.manual_seed(1)
-    out = forward(layer, "reference", *args, **kwargs) if forward else layer.forward(*args, **kwargs)
+    out = forward(layer, "reference", *args, **kwargs) if forward else own_forward(layer)(*args, **kwargs)
     for name, held in _attributes(layer).items():
         if list(map(id, held)) != list(map(id, before.get(name, ()))):
             raise NotCovered(f"it stores `{name}` when it is called, which the fused layer would not")

@@ -1,4 +1,4 @@
-"""PyG's attention layers. PyG is imported only once a model has been seen to use it."""
+"""PyG's layers. PyG is imported only once a model has been seen to use it."""
 
 from collections.abc import Sequence
 from types import FunctionType
@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from amgn_kernels.adapters import hetero, rgcn
 from amgn_kernels.adapters.common import (
     Forward,
     NotCovered,
     add_to,
     check_features,
     check_not_overridden,
+    core_class,
     is_plain_linear,
     linear,
     methods_of,
@@ -25,12 +27,12 @@ from amgn_kernels.adapters.message_passing import (
     check_call,
     check_messages,
     edge_features,
-    plain,
     wants_weights,
 )
 from amgn_kernels.adapters.rgat import rgat
 from amgn_kernels.ops.dropout import new_seed
 from amgn_kernels.ops.graph_attention.arguments import GraphOptions, Operands
+from amgn_kernels.ops.graph_attention.checks import plain
 from amgn_kernels.ops.graph_attention.op import attend
 from amgn_kernels.ops.graph_attention.reference import drop_weights
 from amgn_kernels.runtime.arguments import cast
@@ -51,24 +53,25 @@ def recognises(layer: nn.Module) -> bool:
 
 def select(layer: Any) -> Forward:
     base = _base(layer)
-    _check_layer(layer, type(layer), base.__name__)
+    _check_layer(layer, type(layer), core_class(type(layer)), base.__name__)
     inherited = methods_of(*(kind for kind in base.__mro__ if kind.__module__.startswith("torch_geometric.")))
     check_not_overridden(layer, base, inherited - {"reset_parameters", "explain_message"})
     if base.__name__ == "DenseGATConv":
         return forward
     for method in GENERATED:
         original = getattr(type(layer), f"_orig_{method}", getattr(type(layer), method))
-        if not original.__module__.startswith("torch_geometric."):
+        # A subclass of a subclass inherits what PyG generated for that one.
+        if not (original.__module__.startswith("torch_geometric.") or original.__module__.endswith(f"_{method}")):
             raise NotCovered(f"it has its own {method}()")
-    check_messages(layer)
+    check_messages(layer, *[rgcn.AGGREGATIONS] * base.__name__.endswith("RGCNConv"))
     return forward
 
 
-def _check_layer(layer: Any, kind: type, name: str) -> None:
+def _check_layer(layer: Any, kind: type, core: type, name: str) -> None:
     """What may also change after the swap: methods on the layer or on its class, and settings."""
     state = layer.__dict__
     for method in _METHODS[:1] if name == "DenseGATConv" else _METHODS:
-        function = getattr(kind, method)
+        function = getattr(core if method == "forward" else kind, method)
         is_pygs = (
             type(function) is FunctionType and function.__globals__["__name__"][:16] == "torch_geometric."
         )
@@ -84,7 +87,7 @@ def _check_layer(layer: Any, kind: type, name: str) -> None:
 def forward(layer: Any, backend: str, /, *args: Any, **kwargs: Any) -> Any:
     """Pickles of fused models name this function."""
     name = _base(layer).__name__
-    _check_layer(layer, layer.unfused_class, name)
+    _check_layer(layer, layer.unfused_class, layer.fused_core, name)
     return _FORWARDS[name](layer, backend, *args, **kwargs)
 
 
@@ -298,4 +301,8 @@ _FORWARDS: dict[str, Forward] = {
     "TransformerConv": _transformer,
     "RGATConv": rgat,
     "DenseGATConv": dense_gat,
+    "RGCNConv": rgcn.rgcn,
+    "FastRGCNConv": rgcn.fast_rgcn,
+    "HGTConv": hetero.hgt,
+    "HANConv": hetero.han,
 }

@@ -1,6 +1,5 @@
-"""PyG's RGATConv, with each "pair" of a node and a relation projected once, and not once per edge."""
+"""PyG's RGATConv, on the pairs of a node and a relation."""
 
-import math
 from typing import Any
 
 import torch
@@ -10,20 +9,18 @@ from amgn_kernels.adapters.common import (
     NotCovered,
     add_to,
     check_features,
-    checked_indices,
     is_plain_linear,
     linear,
     parameter,
 )
-from amgn_kernels.adapters.message_passing import check_call, edge_features, plain, wants_weights
+from amgn_kernels.adapters.message_passing import check_call, edge_features, edge_types, wants_weights
+from amgn_kernels.adapters.pairs import skips_unused, used_pairs
 from amgn_kernels.ops.dropout import new_seed
 from amgn_kernels.ops.graph_attention.arguments import GraphOptions, Operands
+from amgn_kernels.ops.graph_attention.checks import checked_indices, plain
 from amgn_kernels.ops.graph_attention.op import attend
+from amgn_kernels.ops.numbering import MARKED_RANGE
 from amgn_kernels.runtime.arguments import cast
-
-_FEW_VALUES = 1 << 16  # This many unused numbers are too few to matter for memory.
-_FEW_PRODUCTS = 1 << 25  # This many products on unused pairs cost less than finding the used ones.
-_MARKED_RANGE = 8  # Sorting a number costs about as much as passing over this many.
 
 
 def _relation_weights(layer: Any) -> Tensor:
@@ -43,39 +40,10 @@ def _all_pairs(x: Tensor, weight: Tensor, ends: Tensor, relation: Tensor) -> tup
     return linear(x, joined).view(-1, width), relation.add(ends, alpha=relations), None
 
 
-def _unique(numbers: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`numbers.unique(return_inverse=True)` for numbers in range(count). A short range needs no sort."""
-    if count > _MARKED_RANGE * numbers.numel():
-        return numbers.unique(return_inverse=True)
-    seen = numbers.new_zeros(count, dtype=torch.bool).index_fill_(0, numbers.flatten(), True)
-    return seen.nonzero()[:, 0], seen.cumsum(0).take(numbers).sub_(1)
-
-
 def _used_pairs(x: Tensor, weight: Tensor, ends: Tensor, relation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The same for only the pairs that edges touch, and the node of each."""
-    nodes, relations = x.shape[0], weight.shape[0]
-    numbers = checked_indices(ends.flatten(), nodes).view_as(ends).add_(relation, alpha=nodes)
-    used, pairs = _unique(numbers, nodes * relations)
-    counts = torch.searchsorted(used, torch.arange(relations + 1, device=x.device) * nodes).diff().tolist()
-    node = used.remainder_(nodes)
-    rows = [
-        part @ matrix
-        for part, matrix in zip(x.index_select(0, node).split(counts), weight.unbind(), strict=True)
-    ]
-    return torch.cat(rows), pairs, node
-
-
-def _skips_unused(weight: Tensor, nodes: int, edges: int, ends: int) -> bool:
-    """Whether to project only the pairs that lie at this many ends of each edge."""
-    relations, inputs, width = weight.shape
-    pairs = nodes * relations
-    outgrows_original = pairs > edges * inputs and pairs * width > _FEW_VALUES
-    if torch.compiler.is_compiling():  # The number of used pairs would break the graph.
-        if outgrows_original:
-            raise NotCovered("under torch.compile, it has too few edges for its nodes and relations")
-        return False
-    unused = math.exp(-ends * edges / max(pairs, 1))  # Their share, if edges fall at random.
-    return outgrows_original or (unused > 0.2 and unused * pairs * width * (inputs + 32) > _FEW_PRODUCTS)
+    pairs = used_pairs(ends, relation, x.shape[0], weight.shape[0])
+    return pairs.transform(x.index_select(0, pairs.node), weight), pairs.row, pairs.node
 
 
 def _edge_scores(layer: Any, features: Tensor) -> Tensor:
@@ -98,8 +66,7 @@ def rgat(
     check_features(x, backend)
     listed = wants_weights("RGATConv", return_attention_weights)
     nodes, edges, relations = x.shape[0], edge_index.shape[1], layer.num_relations
-    if not isinstance(edge_type, Tensor) or edge_type.shape != (edges,) or edge_type.is_floating_point():
-        raise NotCovered("edge_type does not hold an integer for each edge")
+    edge_type = edge_types(edge_type, edge_index)
     if size is not None and (size[0] != nodes or size[1] != nodes):
         raise NotCovered("size does not give the features' sizes")
     if edge_attr is not None and layer.lin_edge is None:
@@ -111,8 +78,8 @@ def rgat(
     q, k = parameter(layer, "q"), parameter(layer, "k")
     heads, slope = q.shape[1], float(layer.negative_slope)
     # With a softmax per node, a receiver's pair gives only a score, and needs no values.
-    tabled = per_node and nodes * relations * heads <= _MARKED_RANGE * edges
-    skips = _skips_unused(weight, nodes, edges, 1 if tabled else 2)
+    tabled = per_node and nodes * relations * heads <= MARKED_RANGE * edges
+    skips = edges > 0 and skips_unused(x, weight, nodes, edges, 1 if tabled else 2)
     tabled = tabled and skips
     values, pairs, node = (_used_pairs if skips else _all_pairs)(
         x, weight, ends[:1] if tabled else ends, relation

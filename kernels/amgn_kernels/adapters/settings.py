@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from amgn_kernels.adapters.common import NotCovered, is_unhooked
+from amgn_kernels.adapters.common import NotCovered, is_unhooked, wraps_super
 
 SETTINGS = "_fusion_settings"
 
@@ -32,6 +32,7 @@ def own_code(layer: nn.Module) -> Iterator[CodeType]:
         for name, method in vars(kind).items()
         if isinstance(method, FunctionType)
         and name not in _NOT_IN_A_CALL
+        and not (name == "forward" and wraps_super(method))
         and method.__module__ == kind.__module__
     ]
     while pending:
@@ -69,8 +70,8 @@ def _describe(value: Any, names: tuple[str, ...]) -> Any:
 
 
 def _read(layer: Any, name: str) -> Any:
-    if name == "forward":  # The layer's own, and not the fused one.
-        return getattr(layer, "unfused_class", type(layer)).forward
+    if name == "forward":  # The one that the adapter stands in for.
+        return layer.fused_core.forward
     return getattr(layer, name, None)
 
 
@@ -80,7 +81,7 @@ def watched_names(layer: nn.Module, family: Family) -> set[str]:
 
 
 def remember(layer: nn.Module, read: Collection[str]) -> None:
-    """Keep, on the layer, the state of its `forward` and of these attributes."""
+    """Keep, on a fused layer, the state of its `forward` and of these attributes."""
     names = tuple(sorted(read))
     # Weights may hold anything, since a probe's are random. What every module has is not this one's own.
     weights = [name for name in names if isinstance(getattr(layer, name, None), nn.Parameter)]

@@ -11,8 +11,13 @@ import torch
 BACKENDS = ["triton", "cuda", "cpp", "reference"]
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # Their positions are the C ABI's codes.
 
-# Each op, and what the names of its two functions in a backend start with.
-_PREFIXES = {"relation_attention": "attention", "hop": "hop", "graph_attention": "graph"}
+# Each op, and its functions in a backend.
+_FUNCTIONS = {
+    "relation_attention": ("attention_forward", "attention_backward"),
+    "hop": ("hop_forward", "hop_backward"),
+    "graph_attention": ("graph_forward", "graph_backward"),
+    "graph_aggregate": ("aggregate_pass",),
+}
 _FASTEST_FIRST = {"cuda": ("triton", "cuda"), "cpu": ("cpp",)}
 _registered: dict[str, Any] = {}
 
@@ -30,15 +35,15 @@ def register_backend(name: str, backend: Any) -> None:
     """
     if name in ("auto", *BACKENDS):
         raise ValueError(f"there is already a backend named {name!r}")
-    if not hasattr(backend, "refusal") or not any(_provides(backend, op) for op in _PREFIXES):
-        pairs = ", or ".join(f"{prefix}_forward and {prefix}_backward" for prefix in _PREFIXES.values())
+    if not hasattr(backend, "refusal") or not any(_provides(backend, op) for op in _FUNCTIONS):
+        pairs = ", or ".join(" and ".join(names) for names in _FUNCTIONS.values())
         raise TypeError(f"a backend needs refusal, with {pairs}")
     _registered[name] = backend
     BACKENDS.insert(-1, name)
 
 
 def _provides(backend: Any, op: str) -> bool:
-    return all(hasattr(backend, f"{_PREFIXES[op]}_{way}") for way in ("forward", "backward"))
+    return all(hasattr(backend, name) for name in _FUNCTIONS[op])
 
 
 @cache
@@ -78,8 +83,12 @@ def refusal(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
         return None
     if dtype not in DTYPES:
         return f"it takes float32, float16 and bfloat16, not {dtype}"
-    if name == "triton" and importlib.util.find_spec("triton") is None:
-        return "triton is not installed"
+    if name == "triton":
+        if importlib.util.find_spec("triton") is None:
+            return "triton is not installed"
+        version = importlib.import_module("triton").__version__
+        if tuple(map(int, version.split(".")[:2])) < (3, 6):
+            return f"it needs Triton 3.6 or later, which torch has from 2.10, and this is {version}"
     return load(name).refusal(device, dtype)
 
 

@@ -21,7 +21,7 @@ from amgn_kernels.bench.timing import (
 
 WIDTHS = {"narrow": (16, 1, 16), "wide": (128, 4, 32)}  # Input features, heads, and channels of a head.
 
-_TOLERANCE, _DRAWS = 2e-3, 3
+TOLERANCE, _DRAWS = 2e-3, 3
 _MOST_BYTES = 5e9  # An original that would need more than this is not run.
 
 
@@ -42,6 +42,11 @@ def pyg_layer(name: str, inputs: int, heads: int, channels: int, relations: int,
     return getattr(pyg, name)(inputs, channels, *[relations] * (name == "RGATConv"), heads=heads, **options)
 
 
+def fits(needed: float) -> bool:
+    """Whether an original that needs this many bytes is run."""
+    return needed <= min(_MOST_BYTES, free_bytes())
+
+
 def pyg_arguments(layer: Any, graph: Graph) -> list[Any] | None:
     """The layer's arguments, or None if its original would not fit in memory."""
     name, largest = type(layer).__name__, int(graph.sizes.max())
@@ -55,7 +60,7 @@ def pyg_arguments(layer: Any, graph: Graph) -> list[Any] | None:
             * layer.out_channels
             * (4 * layer.in_channels if name == "RGATConv" else 8)
         )
-    if needed > min(_MOST_BYTES, free_bytes()):
+    if not fits(needed):
         return None
     if name == "DenseGATConv":
         arguments = [torch.randn(len(graph.sizes), largest, layer.in_channels), graph.adjacency()]
@@ -111,9 +116,9 @@ def measure(
     # Rounding now and then flips one LeakyReLU, which moves a whole gradient. A real error fails every draw.
     for _ in range(_DRAWS):
         expected = exact() if in_float64 else run(forms["eager"], edges)
-        errors = {name: _error(run(form, edges), expected) for name, form in forms.items() if name != "eager"}
+        errors = {name: relative_error(run(form, edges), expected) for name, form in forms.items() if name != "eager"}
         del expected
-        if agrees := all(error < _TOLERANCE for error in errors.values()):
+        if agrees := all(error < TOLERANCE for error in errors.values()):
             break
         x.detach().normal_()
     assert agrees, errors
@@ -124,7 +129,7 @@ def measure(
         runs["fused+graph"] = graphed(runs["fused"])
     timings = interleave(runs, budget=budget)
     peaks = {name: peak_megabytes(partial(run, form, new_edges())) for name, form in forms.items()}
-    (report,) = fusion_report(forms["fused"].module)
+    reasons = [reason for layer in fusion_report(forms["fused"].module) for reason in layer.reasons]
     return [
         {
             "mode": mode,
@@ -132,13 +137,13 @@ def measure(
             **timings[name]._asdict(),
             "peak_mb": peaks.get(name),
             "error": errors.get(name.removesuffix("+graph"), 0.0),
-            "declined": "; ".join(report.reasons) if name == "fused" else "",
+            "declined": "; ".join(reasons) if name == "fused" else "",
         }
         for name in runs
     ]
 
 
-def _error(found: list[Tensor], expected: list[Tensor]) -> float:
+def relative_error(found: list[Tensor], expected: list[Tensor]) -> float:
     """The worst relative error. A gradient that cancels to nothing is held against the others' size."""
     floor = 1e-3 * max(want.norm() for want in expected)
     return max(

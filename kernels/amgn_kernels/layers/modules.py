@@ -1,15 +1,22 @@
 """The ops as modules that own their weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from amgn_kernels.ops.bitmask import MAX_RELATIONS
-from amgn_kernels.ops.graph_attention.op import Normalize
+from amgn_kernels.ops.bitmask import MAX_RELATIONS, check_relations
+from amgn_kernels.ops.graph_attention.checks import check_edge_index, check_edge_type, plain
+from amgn_kernels.ops.graph_attention.op import Normalize, backend_for_call
+from amgn_kernels.ops.graph_attention.sorted_edges import check_ends
+from amgn_kernels.ops.hop.arguments import Update
+from amgn_kernels.ops.hop.edge_list import update_rows
 from amgn_kernels.ops.hop.op import group_update, hop_update
 from amgn_kernels.ops.hop.reference import node_scores
+from amgn_kernels.ops.relation_attention.arguments import Options
 from amgn_kernels.ops.relation_attention.op import attention_weights, relation_attention
+from amgn_kernels.runtime.arguments import cast, common_device, compute_dtype
 
 
 def _uniform(*shape: int) -> nn.Parameter:
@@ -18,7 +25,24 @@ def _uniform(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
 
 
-class GroupUpdate(nn.Module):
+class GroupWeights(nn.Module):
+    """The weights of one update, for these relations. With `project=False` the projection is the identity."""
+
+    def __init__(self, dim: int, relations: Sequence[int], project: bool) -> None:
+        super().__init__()
+        self.relations = tuple(relations)
+        self.score_weight = _uniform(len(self.relations), 2, dim)
+        self.proj_weight: Tensor
+        if project:
+            self.proj_weight = _uniform(dim, dim)
+        else:
+            self.register_buffer("proj_weight", torch.eye(dim), persistent=False)
+
+    def extra_repr(self) -> str:
+        return f"{self.score_weight.shape[-1]}, relations={self.relations}"
+
+
+class GroupUpdate(GroupWeights):
     """`group_update` over the bits `relations`. With `project=False` the projection is the identity."""
 
     def __init__(
@@ -30,14 +54,9 @@ class GroupUpdate(nn.Module):
         project: bool = True,
         backend: str = "auto",
     ) -> None:
-        super().__init__()
-        self.relations, self.negative_slope, self.backend = tuple(relations), negative_slope, backend
-        self.score_weight = _uniform(len(self.relations), 2, dim)
-        self.proj_weight: Tensor
-        if project:
-            self.proj_weight = _uniform(dim, dim)
-        else:
-            self.register_buffer("proj_weight", torch.eye(dim), persistent=False)
+        super().__init__(dim, relations, project)
+        check_relations(self.relations)
+        self.negative_slope, self.backend = negative_slope, backend
 
     def forward(self, nodes: Tensor, edges: Tensor) -> Tensor:
         """Update the nodes along this group.
@@ -67,7 +86,7 @@ class GroupUpdate(nn.Module):
         )[:, 0]
 
     def extra_repr(self) -> str:
-        return f"{self.score_weight.shape[-1]}, relations={self.relations}, backend={self.backend!r}"
+        return f"{super().extra_repr()}, backend={self.backend!r}"
 
 
 class HopUpdate(nn.ModuleDict):
@@ -117,6 +136,76 @@ class HopUpdate(nn.ModuleDict):
         }
 
 
+class AMGNConv(nn.Module):
+    """AMGN's asynchronous update (Eq. 7-12) on an edge list, with any number of nodes and relations.
+
+    It equals a `HopUpdate` with the same groups, and has the same state dict.
+
+    Args:
+        channels: The width of the nodes, going in and coming out.
+        groups: The relations of each update, in order and by name. A list's groups are named "0", "1" and so
+            on. Groups may share relations, and an edge whose type is in no group is not used.
+        project: If false, each update's projection is the identity.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        groups: Mapping[str, Sequence[int]] | Sequence[Sequence[int]],
+        *,
+        negative_slope: float = 0.2,
+        project: bool = True,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        self.channels, self.negative_slope, self.backend = channels, negative_slope, backend
+        if not groups:
+            raise ValueError("groups must hold at least one group of relations")
+        for name, group in groups.items() if isinstance(groups, Mapping) else enumerate(groups):
+            relations = [int(relation) for relation in group] if isinstance(group, Iterable) else []
+            if not relations or min(relations) < 0 or len(set(relations)) != len(relations):
+                raise ValueError(f"group {name!r} must hold different relations from 0 up, got {group}")
+            self.add_module(str(name), GroupWeights(channels, relations, project))
+
+    def forward(
+        self, x: Tensor, edge_index: Tensor, edge_type: Tensor, return_attention_weights: bool = False
+    ) -> Any:
+        """Update the nodes along each group in turn.
+
+        Args:
+            x: (nodes, channels).
+            edge_index: (2, edges), senders then receivers, as in PyG. A repeated edge counts twice.
+            edge_type: (edges,) integers.
+
+        Returns:
+            (nodes, channels). With `return_attention_weights`, a pair of that and a dict with each group's
+            (edges,) weights, which are zero for the edges of other groups.
+        """
+        if x.ndim != 2 or x.shape[1] != self.channels:
+            raise ValueError(f"x must have shape (nodes, {self.channels}), got {tuple(x.shape)}")
+        edge_index, dtype = plain(edge_index), compute_dtype("x", x)
+        check_edge_index(edge_index)
+        check_edge_type(edge_type, edge_index.shape[1])
+        groups: dict[str, Any] = self._modules
+        device = common_device(x, edge_index, edge_type, *[group.score_weight for group in groups.values()])
+        check_ends(edge_index, len(x), len(x))
+        if edge_type.numel() and (least := int(edge_type.min())) < 0:
+            raise IndexError(f"edge_type must not be negative, got {least}")
+        updates = [
+            Update(
+                cast(group.score_weight, dtype),
+                cast(group.proj_weight, dtype),
+                Options(group.relations, slope=self.negative_slope),
+            )
+            for group in groups.values()
+        ]
+        backend = backend_for_call(self.backend, device, dtype, "graph_attention")
+        out, weights = update_rows(
+            cast(x, dtype), edge_index.long(), edge_type.long(), updates, backend, return_attention_weights
+        )
+        return (out, dict(zip(groups, weights, strict=True))) if return_attention_weights else out
+
+
 class RelationAttention(nn.Module):
     """Multi-head graph attention over the first `num_relations` bits, with the heads concatenated.
 
@@ -139,7 +228,9 @@ class RelationAttention(nn.Module):
     ) -> None:
         super().__init__()
         if not 1 <= num_relations <= MAX_RELATIONS:
-            raise ValueError(f"num_relations must lie in 1..{MAX_RELATIONS}, got {num_relations}")
+            raise ValueError(
+                f"num_relations must lie in 1..{MAX_RELATIONS}, got {num_relations}. For more, use graph_attention."
+            )
         self.normalize, self.negative_slope, self.dropout, self.backend = (
             normalize,
             negative_slope,

@@ -1,9 +1,14 @@
 """Making the relation bitmask from masks, a matrix of types or a list of edges."""
 
+import warnings
+from typing import Literal
+
 import torch
 from torch import Tensor
 
 from amgn_kernels.ops.bitmask import MAX_RELATIONS, type_bits
+
+Rows = Literal["receivers", "senders"]
 
 
 def _require_range(values: Tensor, name: str, low: int, high: int) -> None:
@@ -15,39 +20,71 @@ def _require_range(values: Tensor, name: str, low: int, high: int) -> None:
             raise ValueError(f"{name} must lie in {low}..{high}, got {least}..{most}")
 
 
-def pack_masks(masks: Tensor) -> Tensor:
+def _entries(matrices: Tensor, name: str, largest: int, rows: Rows | None) -> Tensor:
+    """(..., N, N) whole numbers as integers, with a row for each receiver."""
+    if rows not in (None, "receivers", "senders"):
+        raise ValueError(f"rows must be 'receivers' or 'senders', got {rows!r}")
+    if matrices.ndim < 2 or matrices.shape[-1] != matrices.shape[-2]:
+        raise ValueError(f"{name} must end in two axes of nodes, got {tuple(matrices.shape)}")
+    if rows is None and matrices.dtype != torch.bool and not torch.equal(matrices, matrices.mT):
+        advice = (
+            "say which way its edges run: rows='senders' for PyG's to_dense_adj, or else rows='receivers'"
+        )
+        if matrices.is_floating_point():
+            raise ValueError(f"the graph is directed, so {advice}")
+        warnings.warn(f"the graph is directed, and its rows are taken for receivers; {advice}", stacklevel=3)
+    if matrices.is_floating_point():
+        if not torch.equal(matrices, matrices.round()):
+            raise ValueError(
+                f"{name} must hold integers, since a bitmask has no weights. graph_attention takes them."
+            )
+        matrices = matrices.long()
+    if matrices.dtype != torch.bool:
+        _require_range(matrices, name, 0, largest)
+    return matrices.mT.contiguous() if rows == "senders" else matrices
+
+
+def pack_masks(masks: Tensor, *, rows: Rows | None = None) -> Tensor:
     """Join one mask for each relation into a bitmask.
 
     Args:
-        masks: (B, R, N, N) bool, receiver then sender, with up to 8 relations.
+        masks: (B, R, N, N) of bools, or of zeros and ones, with up to 8 relations.
+        rows: As for `pack_edge_types`.
 
     Returns:
         (B, N, N) uint8.
     """
-    if masks.dtype != torch.bool or masks.ndim != 4 or not 1 <= masks.shape[1] <= MAX_RELATIONS:
+    if masks.ndim != 4 or not 1 <= masks.shape[1] <= MAX_RELATIONS:
         raise ValueError(
-            f"masks must be bool (B, R, N, N) with R in 1..{MAX_RELATIONS}, "
-            f"got {masks.dtype} {tuple(masks.shape)}"
+            f"masks must have shape (B, R, N, N) with R in 1..{MAX_RELATIONS}, got {tuple(masks.shape)}"
         )
     shifts = torch.arange(masks.shape[1], dtype=torch.uint8, device=masks.device)
-    return (masks.to(torch.uint8) << shifts[:, None, None]).sum(1, dtype=torch.uint8)
+    return (_entries(masks, "masks", 1, rows).to(torch.uint8) << shifts[:, None, None]).sum(
+        1, dtype=torch.uint8
+    )
 
 
-def pack_edge_types(types: Tensor) -> Tensor:
-    """Turn a matrix of edge types into a bitmask.
+def pack_edge_types(types: Tensor, *, rows: Rows | None = None) -> Tensor:
+    """Turn a matrix of edge types, or a plain adjacency, into a bitmask.
 
     Args:
-        types: (B, N, N) integers: 0 for no edge, and r + 1 for relation r.
+        types: (B, N, N) whole numbers of any dtype: 0 for no edge, and r + 1 for relation r.
+        rows: Whether `types[b, i]` holds the edges that i receives, or those that it sends, as in PyG's
+            `to_dense_adj`. A directed graph in floats must say. Any other has receivers by default.
 
     Returns:
         (B, N, N) uint8.
     """
-    _require_range(types, "edge types", 0, MAX_RELATIONS)
-    return type_bits(types)
+    return type_bits(_entries(types, "edge types", MAX_RELATIONS, rows))
 
 
 def pack_edge_index(
-    edge_index: Tensor, edge_type: Tensor | None = None, *, num_nodes: int, batch: Tensor | None = None
+    edge_index: Tensor,
+    edge_type: Tensor | None = None,
+    *,
+    num_nodes: int,
+    batch: Tensor | None = None,
+    max_num_nodes: int | None = None,
 ) -> Tensor:
     """Turn PyG's edge list into a bitmask.
 
@@ -55,6 +92,7 @@ def pack_edge_index(
         edge_index: (2, E), senders then receivers.
         edge_type: (E,) relations from 0 to 7. By default all are 0.
         batch: (num_nodes,), each node's graph, sorted. By default there is one graph.
+        max_num_nodes: N, which by default is the largest graph's size. As in PyG, a graph loses its later nodes.
 
     Returns:
         (B, N, N) uint8, with the nodes placed as `torch_geometric.utils.to_dense_batch` places them.
@@ -72,7 +110,11 @@ def pack_edge_index(
         raise ValueError("batch must be sorted with one entry a node, and no edge may join two graphs")
     sizes = torch.bincount(batch, minlength=1)
     local = torch.arange(num_nodes, device=batch.device) - (sizes.cumsum(0) - sizes)[batch]
-    nodes = int(sizes.max())
+    nodes = int(sizes.max()) if max_num_nodes is None else max_num_nodes
+    if nodes < 0:
+        raise ValueError(f"max_num_nodes must not be negative, got {nodes}")
+    kept = (local[sender] < nodes) & (local[receiver] < nodes)
+    sender, receiver, relation = sender[kept], receiver[kept], relation[kept]
     cell = (batch[receiver] * nodes + local[receiver]) * nodes + local[sender]
     if len((cell * MAX_RELATIONS + relation).unique()) != len(cell):
         raise ValueError(

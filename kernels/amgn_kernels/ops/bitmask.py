@@ -13,7 +13,10 @@ _BITS = frozenset(range(MAX_RELATIONS))
 
 def check_relations(relations: tuple[int, ...]) -> None:
     if not relations or len(_BITS & frozenset(relations)) != len(relations):
-        raise ValueError(f"relations must be 1 to 8 different bit numbers from 0 to 7, got {relations}")
+        raise ValueError(
+            f"relations must be 1 to 8 different bit numbers from 0 to 7, got {relations}. "
+            "AMGNConv takes an edge list with any number of relations."
+        )
 
 
 def check_edges(edges: Tensor, graphs: int, count: int) -> None:

@@ -1,6 +1,6 @@
 """What a backend provides for each op. A module with these functions is one, and so is an object.
 
-It has `refusal`, and the two functions of any of the ops. The ops have checked and cast the arguments, and
+It has `refusal`, and the functions of any of the ops. The ops have checked and cast the arguments, and
 never pass an empty tensor, or a bitmask of more than `MAX_NODES` nodes.
 """
 
@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from amgn_kernels.ops.graph_aggregate import arguments as aggregate
 from amgn_kernels.ops.graph_attention.arguments import Gradients, GraphOptions, Operands
 from amgn_kernels.ops.graph_attention.sorted_edges import SortedEdges
 from amgn_kernels.ops.hop.arguments import Update
@@ -107,3 +108,24 @@ class GraphBackend(Backend, Protocol):
         grads: Gradients,
     ) -> None:
         """Fill each of `grads` that is not None. Operands that are one tensor share one, for their sum."""
+
+
+class AggregateBackend(Backend, Protocol):
+    """`graph_aggregate`, and with it the fused layers that have no softmax."""
+
+    def aggregate_pass(
+        self,
+        part: str,
+        result: Tensor,
+        operands: aggregate.Operands,
+        edges: SortedEdges,
+        types: SortedEdges | None,
+        options: aggregate.AggregateOptions,
+    ) -> None:
+        """Fill `result` with one part of the work, which `ops/graph_aggregate/reference.py` defines.
+
+        Args:
+            part: "out" for the op's result, or the name of the operand whose gradient is wanted. Each message
+                that equals `operands.out` takes the whole of `operands.grad_out`, and "ties" counts them.
+            edges, types: Their `ends` are the (2, count) edge_index and the (count,) edge_type, in range.
+        """

@@ -6,7 +6,7 @@ from torch import Tensor
 
 SCORES = ("additive", "gatv2", "dot")  # Their positions are the C ABI's codes.
 SELF_LOOPS = ("keep", "append", "replace")
-DIFFERENTIABLE = 8  # This many first operands can have a gradient.
+DIFFERENTIABLE = 9  # This many first operands can have a gradient.
 
 
 class Operands(NamedTuple):
@@ -20,8 +20,8 @@ class Operands(NamedTuple):
     edge_key: Tensor | None = None
     edge_value: Tensor | None = None
     edge_attr: Tensor | None = None
+    edge_scale: Tensor | None = None  # (edges, heads)
     edge_type: Tensor | None = None
-    edge_scale: Tensor | None = None
     seed: Tensor | None = None
 
 
@@ -36,6 +36,7 @@ class Gradients(NamedTuple):
     edge_key: Tensor | None
     edge_value: Tensor | None
     edge_attr: Tensor | None
+    edge_scale: Tensor | None
 
 
 class GraphOptions(NamedTuple):

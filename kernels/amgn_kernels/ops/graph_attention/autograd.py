@@ -15,7 +15,7 @@ from amgn_kernels.ops.graph_attention.arguments import (
     Operands,
     node_counts,
 )
-from amgn_kernels.ops.graph_attention.sorted_edges import CheckedEdges, sorted_edges
+from amgn_kernels.ops.graph_attention.sorted_edges import edges_on
 from amgn_kernels.runtime.fallback import needs_reference, reference_gradients
 
 UNWANTED = -1  # The target of an operand that needs no gradient.
@@ -24,7 +24,12 @@ UNWANTED = -1  # The target of an operand that needs no gradient.
 def gradient_targets(operands: Operands) -> list[int]:
     """For each operand that needs a gradient, the first that is the same tensor in a like role."""
     query, key, value, _, _, edge_key, edge_value = operands[:7]
-    same = [0, 0 if key is query else 1, 0 if value is query else 1 if value is key else 2, 3, 4, 5, 6, 7]
+    same = [
+        0,
+        0 if key is query else 1,
+        0 if value is query else 1 if value is key else 2,
+        *range(3, DIFFERENTIABLE),
+    ]
     if edge_value is edge_key:
         same[6] = 5
     return [
@@ -40,11 +45,7 @@ def backend_module(backend: str) -> Any:
 def edges_for(
     operands: Operands, edge_index: Tensor, packed: Tensor | None, options: GraphOptions, backend: str
 ) -> Any:
-    if packed is not None:
-        return backend_module(backend).PackedEdges(packed, edge_index, *node_counts(operands, options))
-    return sorted_edges(
-        getattr(backend_module(backend), "Edges", CheckedEdges), edge_index, *node_counts(operands, options)
-    )
+    return edges_on(backend_module(backend), edge_index, node_counts(operands, options), packed)
 
 
 def new_results(operands: Operands, edges: int, options: GraphOptions) -> tuple[Tensor, Tensor]:
@@ -65,7 +66,7 @@ def reached_targets(operands: Operands, targets: Sequence[int], grad_out: Tensor
     """A loss on the weights alone does not reach what only the messages use, which then gets no gradient."""
     if grad_out is not None:
         return targets
-    for_messages = {2, 6} if operands.edge_key is not None else {2, 6, 7}
+    for_messages = {2, 6, 8} if operands.edge_key is not None else {2, 6, 7, 8}
     return [UNWANTED if target in for_messages else target for target in targets]
 
 

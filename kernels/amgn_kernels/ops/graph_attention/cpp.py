@@ -22,7 +22,7 @@ from amgn_kernels.ops.graph_attention.sorted_edges import (
 
 class EdgeCopy(Structure):
     _fields_ = fields(
-        ("edge_index ends", c_void_p), ("edges loops senders receivers compare failed", c_int64)
+        ("edge_index ends", c_void_p), ("rows edges loops senders receivers compare failed", c_int64)
     )
 
 
@@ -51,7 +51,7 @@ class GraphAttention(Structure):
 class Edges(SortedEdges):
     def __init__(self, edge_index: Tensor, senders: int, receivers: int, loops: int) -> None:
         super().__init__(edge_index, senders, receivers, loops)
-        self.ends = edge_index.new_empty((2, self.count), dtype=torch.int32)
+        self.ends = edge_index.new_empty((*edge_index.shape[:-1], self.count), dtype=torch.int32)
         self._groups: dict[int, tuple[Grouping, Tensor]] = {}
         if not self._copy(edge_index, compare=False):
             check_ends(edge_index, senders, receivers)
@@ -64,16 +64,21 @@ class Edges(SortedEdges):
     def _copy(self, edge_index: Tensor, *, compare: bool) -> bool:
         edge_index = edge_index.long().contiguous()
         pointers = edge_index.data_ptr(), self.ends.data_ptr()
-        arguments = EdgeCopy(*pointers, self.count - self.loops, self.loops, *self.nodes, compare)
+        arguments = EdgeCopy(
+            *pointers, edge_index.ndim, self.count - self.loops, self.loops, *self.nodes, compare
+        )
         call("amgn_copy_edges", arguments, CPU)
         return not arguments.failed
+
+    def row(self, end: int) -> int:
+        """The address of the senders or of the receivers."""
+        return self.ends.data_ptr() + 4 * self.count * (end % self.ends.ndim)
 
     def grouping(self, end: int, *, needed: bool = True) -> Grouping:
         """The edges by sender or by receiver. They are sorted the first time that this is `needed`."""
         if end in self._groups:
             return self._groups[end][0]
-        first, row, nodes = self.ends.data_ptr(), 4 * self.count, self.nodes[end]
-        ends = first + row * end, first + row * (1 - end)
+        ends, nodes = (self.row(end), self.row(1 - end)), self.nodes[end]
         if not needed:
             return Grouping(*ends, None, None, nodes, self.count)
         memory = self.ends.new_empty(nodes + 1 + 2 * self.count)
@@ -88,7 +93,7 @@ class _Call:
 
     def __init__(self, operands: Operands, edges: Edges, options: GraphOptions, *, backward: bool) -> None:
         self._alive: list[Tensor] = []
-        query, key, value, score_weight, edge_bias, edge_key, edge_value, attr, types, scale, seed = operands
+        query, key, value, score_weight, edge_bias, edge_key, edge_value, attr, scale, types, seed = operands
         values = self.matrix(value)
         keys = values if key is value else self.matrix(key)
         self.arguments = arguments = GraphAttention(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from amgn_kernels.backends import BACKENDS, choose, require
+from amgn_kernels.ops.bitmask import take
 from amgn_kernels.ops.dropout import new_seed
 from amgn_kernels.ops.graph_attention import reference
 from amgn_kernels.ops.graph_attention.arguments import (
@@ -23,7 +24,7 @@ from amgn_kernels.ops.graph_attention.autograd import (
     gradient_targets,
     run_forward,
 )
-from amgn_kernels.ops.graph_attention.checks import check_operands
+from amgn_kernels.ops.graph_attention.checks import check_edge_type, check_operands, checked_indices, plain
 from amgn_kernels.ops.graph_attention.operator import attention_op, sort_op
 from amgn_kernels.runtime.arguments import cast, check_shape, compute_dtype, no_autocast
 from amgn_kernels.runtime.fallback import warn_once
@@ -42,6 +43,7 @@ def graph_attention(
     score: Score = "dot",
     score_weight: Tensor | None = None,
     edge_bias: Tensor | None = None,
+    type_bias: Tensor | None = None,
     edge_key: Tensor | None = None,
     edge_value: Tensor | None = None,
     edge_type: Tensor | None = None,
@@ -72,11 +74,12 @@ def graph_attention(
         edge_index: (2, edges), senders then receivers, as in PyG. A repeated edge counts twice.
         score_weight: (heads, channels) for "gatv2", and (2, heads, channels) for "additive".
         edge_bias: (edges, heads).
+        type_bias: (types, heads). The row of each edge's `edge_type` is added to its `edge_bias`.
         edge_key, edge_value: (edges, heads, channels). Additive scores take no `edge_key`.
         edge_type: (edges,) integers. `edge_key` and `edge_value` then have a row for each type.
         edge_attr: (edges, features). `edge_key` and `edge_value` then have a row for each feature, and an
             edge's term is the sum of those rows weighted by its features.
-        edge_scale: (edges,) factors on the messages. They get no gradient.
+        edge_scale: (edges,) or (edges, heads) factors on the messages.
         self_loops: "append" adds a loop for each node after the last edge, and "replace" also ignores those
             in `edge_index`. Everything else that has a row for each edge has one for each added loop too.
         normalize: With "sender", the softmax runs over each sender's edges, and the sender asks: `query`
@@ -118,6 +121,13 @@ def graph_attention(
     if scale is None:
         scale = query.shape[-1] ** -0.5 if score == "dot" else 1.0
 
+    if type_bias is not None:
+        edge_bias = _with_type_bias(edge_bias, type_bias, edge_type, heads)
+        if edge_attr is not None or (edge_key is None and edge_value is None):
+            edge_type = None
+    if edge_scale is not None and edge_scale.ndim == 1:
+        edge_scale = edge_scale[:, None].expand(-1, heads)
+
     # Arguments that are one tensor stay one, so that they share one gradient.
     dtype = compute_dtype("value", value)
     values = cast(value, dtype).flatten(1)
@@ -136,8 +146,8 @@ def graph_attention(
         key_terms,
         value_terms,
         edge_attr,
-        edge_type,
         edge_scale,
+        edge_type,
         new_seed(dropout, value.device),
     )
     options = GraphOptions(
@@ -148,6 +158,20 @@ def graph_attention(
     return (out, weights) if return_weights else out
 
 
+def _with_type_bias(
+    edge_bias: Tensor | None, type_bias: Tensor, edge_type: Tensor | None, heads: int
+) -> Tensor:
+    if edge_type is None:
+        raise ValueError("type_bias needs edge_type")
+    check_edge_type(edge_type, edge_type.numel())
+    check_shape("type_bias", type_bias, (*(type_bias.shape[:1] or [1]), heads))
+    bias = take(type_bias, checked_indices(edge_type.long(), type_bias.shape[0]))
+    if edge_bias is None:
+        return bias
+    check_shape("edge_bias", edge_bias, tuple(bias.shape))
+    return bias + edge_bias
+
+
 def check_options(normalize: str, dropout: float) -> None:
     if normalize not in ("receiver", "sender"):
         raise ValueError(f"normalize must be 'receiver' or 'sender', got {normalize!r}")
@@ -155,15 +179,26 @@ def check_options(normalize: str, dropout: float) -> None:
         raise ValueError(f"dropout must lie in 0..1, got {dropout}")
 
 
-def choose_graph_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
-    """The backend that runs `graph_attention`."""
+def choose_graph_backend(
+    backend: str, device: torch.device, dtype: torch.dtype, op: str = "graph_attention"
+) -> str:
+    """The backend that runs an op on an edge list."""
     if backend in BACKENDS and backend != "reference":
-        require(backend, "graph_attention")
+        require(backend, op)
     chosen = choose(backend, device, dtype)
     if chosen == "cuda":
-        warn_once(f"graph_attention is using its slow reference on {device}, where Triton cannot run")
+        warn_once(f"{op} is using its slow reference on {device}, where Triton cannot run")
         return "reference"
     return chosen
+
+
+def backend_for_call(backend: str, device: torch.device, dtype: torch.dtype, op: str) -> str:
+    """The same, but the reference under a transform for which the kernels have no rules."""
+    backend = choose_graph_backend(backend, device, dtype, op)
+    if backend != "reference" and is_transformed():
+        warn_once(f"{op} runs its slow reference under torch.func and in forward mode")
+        return "reference"
+    return backend
 
 
 def attend(
@@ -173,14 +208,9 @@ def attend(
 
     Without `with_weights`, a backend may give None for them.
     """
-    if type(edge_index) is not Tensor and hasattr(edge_index, "as_tensor"):  # PyG's EdgeIndex.
-        edge_index = edge_index.as_tensor()
+    edge_index, value = plain(edge_index), operands.value
     device = check_operands(operands, edge_index, options)
-    value = operands.value
-    backend = choose_graph_backend(backend, device, value.dtype)
-    if backend != "reference" and is_transformed():
-        warn_once("graph_attention runs its slow reference under torch.func and in forward mode")
-        backend = "reference"
+    backend = backend_for_call(backend, device, value.dtype, "graph_attention")
     if backend == "reference":
         loops = node_counts(operands, options)[2]
         with no_autocast(device):

@@ -73,7 +73,7 @@ def graph_attention(
 
     scaled = drop_weights(weights, operands.seed, options.dropout)
     if operands.edge_scale is not None:
-        scaled = scaled * operands.edge_scale.to(dtype)[:, None]
+        scaled = scaled * operands.edge_scale.to(dtype)
     values = _gather(operands.value, sender, operands.edge_value, operands, dtype)
     messages = (values.unflatten(1, (options.heads, -1)) * scaled[..., None]).flatten(1).to(dtype)
     receivers = (operands.key if options.by_sender else operands.query).shape[0]

@@ -18,22 +18,27 @@ _lock = threading.Lock()
 
 
 class SortedEdges:
-    """A backend's own copy of the edges, which later changes to the caller's tensor cannot reach."""
+    """A backend's own copy of the edges, which later changes to the caller's tensor cannot reach.
+
+    An (edges,) `edge_type` is taken too, as one row of ends whose nodes are the types.
+    """
 
     ends: Tensor  # (2, count) int32, with the added self loops last
 
     def __init__(self, edge_index: Tensor, senders: int, receivers: int, loops: int) -> None:
-        self.nodes, self.loops, self.count = (senders, receivers), loops, edge_index.shape[1] + loops
+        self.nodes, self.loops, self.count = (senders, receivers), loops, edge_index.shape[-1] + loops
         if max(self.count, senders, receivers) > MAX_COUNT:
-            raise ValueError(f"graph_attention takes at most {MAX_COUNT:,} edges, and as many nodes")
+            raise ValueError(f"a graph may have at most {MAX_COUNT:,} edges, and as many nodes")
         if self.count and not senders * receivers:
+            if edge_index.ndim == 1:
+                raise IndexError("edge_type has entries, but there are no types")
             raise IndexError(
                 f"edge_index has edges, but there are {senders} senders and {receivers} receivers"
             )
 
     def is_copy_of(self, edge_index: Tensor) -> bool:
         """Whether the tensor that these edges came from is unchanged. On a GPU this waits for the device."""
-        return bool((self.ends[:, : edge_index.shape[1]] == edge_index).all())
+        return bool((self.ends[..., : edge_index.shape[-1]] == edge_index).all())
 
 
 class CheckedEdges(SortedEdges):
@@ -42,13 +47,20 @@ class CheckedEdges(SortedEdges):
     def __init__(self, edge_index: Tensor, senders: int, receivers: int, loops: int) -> None:
         super().__init__(edge_index, senders, receivers, loops)
         check_ends(edge_index, senders, receivers)
-        self.ends = with_self_loops(edge_index.int(), loops)
+        self.ends = (
+            with_self_loops(edge_index.int(), loops) if loops else edge_index.to(torch.int32, copy=True)
+        )
 
 
 def check_ends(edge_index: Tensor, senders: int, receivers: int) -> None:
     """Raise IndexError for a node that does not exist. On a GPU this waits for the device."""
-    for name, ends, count in zip(("senders", "receivers"), edge_index, (senders, receivers), strict=True):
-        if ends.numel() and (error := range_error(f"the {name} in edge_index", ends, count)):
+    names = (
+        ["edge_type"]
+        if edge_index.ndim == 1
+        else [f"the {end} in edge_index" for end in ("senders", "receivers")]
+    )
+    for name, ends, count in zip(names, torch.atleast_2d(edge_index), (senders, receivers), strict=False):
+        if ends.numel() and (error := range_error(name, ends, count)):
             raise error
 
 
@@ -60,6 +72,15 @@ def range_error(name: str, indices: Tensor, count: int) -> IndexError | None:
     return IndexError(f"{name} must lie in 0..{count - 1}, got {least}..{most}")
 
 
+def edges_on(
+    module: Any, edge_index: Tensor, counts: tuple[int, int, int], packed: Tensor | None = None
+) -> Any:
+    """The sorted edges that a backend's `module` takes, given the numbers of senders, receivers and added loops."""
+    if packed is not None:
+        return module.PackedEdges(packed, edge_index, *counts)
+    return sorted_edges(getattr(module, "Edges", CheckedEdges), edge_index, *counts)
+
+
 def sorted_edges(
     kind: type[SortedEdges], edge_index: Tensor, senders: int, receivers: int, loops: int
 ) -> Any:
@@ -69,7 +90,7 @@ def sorted_edges(
         if torch.cuda.is_current_stream_capturing():  # A replay may find other edges in the same tensor.
             return kind(edge_index, senders, receivers, loops)
         stream = torch.cuda.current_stream(edge_index.device).cuda_stream
-    key = id(edge_index), edge_index.shape[1], senders, receivers, loops, kind, stream
+    key = id(edge_index), edge_index.shape, senders, receivers, loops, kind, stream
     kept = _kept.get(key)
     if kept is not None and kept[0]() is edge_index and kept[1].is_copy_of(edge_index):
         return kept[1]

@@ -26,8 +26,8 @@ __all__ = ["Edges", "PackedEdges", "graph_backward", "graph_forward", "pack"]
 WINDOW = 256  # The most edges of one node that a program walks.
 MIN_CHUNK = 16_384  # Edges whose terms' gradients exist at once, unless there are more nodes than that.
 
-_TILE = Tile(0, 0, 0, warps=4, stages=1)
-_ELEMENTS = 1024  # In one program's tile, unless a single head is wider.
+TILE = Tile(0, 0, 0, warps=4, stages=1)
+ELEMENTS = 1024  # In one program's tile, unless a single head is wider.
 _LANES = 8  # A node's edges that are read at once.
 _MOST_SLOTS = 16
 
@@ -49,7 +49,7 @@ def _aligned(tensor: Tensor | None) -> Any:
     return None if tensor is None else aligned(tensor)
 
 
-def _walk(
+def walk_nodes(
     kernel: Any,
     grouping: Grouping,
     heads: int,
@@ -59,10 +59,10 @@ def _walk(
 ) -> None:
     """Run a kernel over each node's edges. `blocks` are the widths of the sums that it keeps for a head."""
     nodes, edges = grouping.starts.shape[0] - 1, grouping.order.shape[0]
-    rows = max(_ELEMENTS // max(blocks), 1)
+    rows = max(ELEMENTS // max(blocks), 1)
     lanes = min(rows, _LANES)
     slots, width = min(rows // lanes, _MOST_SLOTS), _blocks(sum(blocks), 4) * 4
-    tile = _TILE if max(blocks) <= _ELEMENTS else _TILE._replace(warps=8)
+    tile = TILE if max(blocks) <= ELEMENTS else TILE._replace(warps=8)
     windows = _blocks(edges, WINDOW)
     spare = grouping.starts.new_empty(windows * heads, width, dtype=torch.float32) if windows > 1 else None
     for is_spare in (False,) if spare is None else (True, False):
@@ -87,7 +87,9 @@ def _weighted_sum(
 ) -> None:
     dim, edge_dim = out.shape[1] // heads, 0 if term[2] is None else term[2].shape[1]
     constants = add, heads, dim, edge_dim, rows.stride(0), _block(dim)
-    _walk(forward.weighted_sum, grouping, heads, (_block(dim),), (out, coefficients, rows, *term), constants)
+    walk_nodes(
+        forward.weighted_sum, grouping, heads, (_block(dim),), (out, coefficients, rows, *term), constants
+    )
 
 
 class _Call:
@@ -130,7 +132,9 @@ class _Call:
         self, kernel: Any, end: int, blocks: tuple[int, ...], args: tuple[Any, ...], *constants: Any
     ) -> None:
         grouping = self.edges.grouping(end)
-        _walk(kernel, grouping, self.heads, blocks, (*self.operands, *args), (*self.constants, *constants))
+        walk_nodes(
+            kernel, grouping, self.heads, blocks, (*self.operands, *args), (*self.constants, *constants)
+        )
 
 
 def graph_forward(
@@ -148,10 +152,10 @@ def graph_forward(
     coefficients = call.new(edges.count) if options.by_sender and call.rescales else None
     launch_aligned(
         forward.normalize,
-        _blocks(edges.count * call.heads, _ELEMENTS),
-        _TILE,
+        _blocks(edges.count * call.heads, ELEMENTS),
+        TILE,
         (weights, coefficients, statistics, edges.rows[call.owners], *call.rescaling, edges.count),
-        (call.heads, _ELEMENTS),
+        (call.heads, ELEMENTS),
     )
     if options.by_sender:
         coefficients, term = weights if coefficients is None else coefficients, (call.types, call.attr)
@@ -180,7 +184,7 @@ def graph_backward(
     factors = weights if coefficients is None else coefficients
     written: list[Tensor | None] = []
 
-    def walk(kernel: Any, end: int, own: Tensor | None, weight: Tensor | None, extra: Tensor | None) -> None:
+    def walk(kernel: Any, end: int, own: Tensor | None, weight: Tensor | None, *extra: Tensor | None) -> None:
         """From one end, whose nodes' gradient is `own`. `weight` is for its part of the score weight."""
         value = grads.value if end == SENDER else None
         parts = None if weight is None else call.new(edges.nodes[end], call.key.shape[1])
@@ -194,7 +198,7 @@ def graph_backward(
             own,
             value,
             parts,
-            extra,
+            *extra,
         )
         flags = upstream.stride(0), *adds, own is value and own is not None
         call.walk(kernel, end, (call.blocks[0], *call.blocks, 1), args, *flags)
@@ -204,7 +208,14 @@ def graph_backward(
     halves: Any = None, None
     if grads.score_weight is not None:
         halves = grads.score_weight.view(2, -1).unbind() if additive else (None, grads.score_weight.view(-1))
-    walk(backward.owner_gradients, call.owners, grads.query, halves[0], _aligned(grad_weights))
+    walk(
+        backward.owner_gradients,
+        call.owners,
+        grads.query,
+        halves[0],
+        _aligned(grad_weights),
+        grads.edge_scale,
+    )
     if any(grad is not None for grad in (*grads[1:4], grad_scores)):
         walk(backward.other_gradients, call.others, grads.key, halves[1], grad_scores)
 
@@ -235,7 +246,7 @@ def _term_gradients(
     per_edge = call.types is None and call.attr is None
     chunk = edges if per_edge else max(MIN_CHUNK, *call.edges.nodes, len(table))
     block_w = min(_block(width), 128)
-    block_e = _ELEMENTS // block_w
+    block_e = ELEMENTS // block_w
     sizes = call.heads, width // call.heads, call.edge_dim, block_e, block_w
     for first in range(0, edges, chunk):
         count, span = min(chunk, edges - first), slice(first, first + chunk)
@@ -245,7 +256,7 @@ def _term_gradients(
             launch_aligned(
                 backward.term_gradients,
                 _blocks(count, block_e) * _blocks(width, block_w),
-                _TILE,
+                TILE,
                 (rows, *part, call.options.slope, first, count),
                 (*strides, number > 0, *sizes),
             )

@@ -88,6 +88,7 @@ def owner_gradients(
     grad_value_ptr: tl.tensor,
     grad_weight_ptr: tl.tensor,
     direct_ptr: tl.tensor,
+    grad_scale_ptr: tl.tensor,
     SPARE: tl.constexpr,
     SPARE_WIDTH: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -148,7 +149,7 @@ def owner_gradients(
                 value_table_ptr, type_ptr, attr_ptr, edge, valid, values, HEADS * VALUE_DIM, EDGE_DIM
             )
         w = load_scalars(weights_ptr, at, valid)
-        coefficient = rescale(w, seed_ptr, scale_ptr, edge, head, valid, threshold, keep_scale)
+        coefficient = rescale(w, seed_ptr, scale_ptr, edge, head, valid, threshold, keep_scale, HEADS)
         if BY_SENDER:
             upstream = load_rows(upstream_ptr, UPSTREAM_STRIDE, other, valid, values)
             product = dot(upstream, own_row + term)
@@ -156,6 +157,9 @@ def owner_gradients(
         else:
             value = key if KEY_IS_VALUE else load_rows(value_ptr, VALUE_STRIDE, other, valid, values)
             product = dot(own_row, value + term)
+        if grad_scale_ptr is not None:
+            dropped = rescale(w, seed_ptr, None, edge, head, valid, threshold, keep_scale, HEADS)
+            tl.store(grad_scale_ptr + at, dropped * product, valid)
         pull = tl.where(valid, coefficient * product + w * load_scalars(direct_ptr, at, valid), 0.0)
         mean += pull
         pulled += pull * factor

@@ -47,7 +47,9 @@ def copy_indices(
         kept = kept_ptr + row * count.to(tl.int64) + at
         if COMPARE:
             same = tl.load(kept, at < count, other=0) == index
-            tl.device_assert(same | (at >= count), "edge_index was changed through .data or outside torch")
+            tl.device_assert(
+                same | (at >= count), "edge_index or edge_type was changed through .data or outside torch"
+            )
         else:
             # Clamped, so that no kernel reads out of bounds before the error is seen.
             limit = (first_limit if row == 0 else second_limit).to(tl.int64)
@@ -115,8 +117,9 @@ class Edges(SortedEdges):
         super().__init__(edge_index, senders, receivers, loops)
         if edge_index.is_cpu:
             check_ends(edge_index, senders, receivers)
-        self.ends = _copy(edge_index, edge_index.new_empty((2, self.count), dtype=torch.int32), self.nodes)
-        self.rows: tuple[Tensor, ...] = self.ends.unbind()
+        kept = edge_index.new_empty((*edge_index.shape[:-1], self.count), dtype=torch.int32)
+        self.ends = _copy(edge_index, kept, self.nodes)
+        self.rows: tuple[Tensor, ...] = self.ends.unbind() if kept.ndim == 2 else (kept, kept)
         self._version = version(edge_index)
         self._groups: dict[int, Grouping] = {}
 

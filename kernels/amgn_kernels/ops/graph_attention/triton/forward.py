@@ -122,7 +122,9 @@ def attend(
                 term = load_term(
                     value_table_ptr, type_ptr, attr_ptr, edge, valid, values, HEADS * VALUE_DIM, EDGE_DIM
                 )
-            message = rescale(value + term, seed_ptr, scale_ptr, edge, head, valid, threshold, keep_scale)
+            message = rescale(
+                value + term, seed_ptr, scale_ptr, edge, head, valid, threshold, keep_scale, HEADS
+            )
         if scores_ptr is not None:
             tl.store(scores_ptr + edge * HEADS + head, score, valid)
         largest, total, sums = _merge((largest, total, sums), score, 1.0, message)
@@ -176,7 +178,7 @@ def normalize(
     weights = tl.exp(shifted) * load_scalars(statistics_ptr, own + 1, valid)
     tl.store(weights_ptr + at, weights, valid)
     if coefficients_ptr is not None:
-        coefficients = rescale(weights, seed_ptr, scale_ptr, edge, head, valid, threshold, keep_scale)
+        coefficients = rescale(weights, seed_ptr, scale_ptr, edge, head, valid, threshold, keep_scale, HEADS)
         tl.store(coefficients_ptr + at, coefficients, valid)
 
 

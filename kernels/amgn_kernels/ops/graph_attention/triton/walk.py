@@ -202,10 +202,11 @@ def rescale(
     valid: tl.tensor,
     threshold: tl.tensor,
     keep_scale: tl.tensor,
+    HEADS: tl.constexpr,
 ) -> tl.tensor:
     """Applies dropout and edge_scale. That turns a weight into its message's coefficient."""
     if seed_ptr is not None:
         scalars *= tl.where(kept(seed_ptr, head, edge, 0, 0, threshold), keep_scale, 0.0)
     if scale_ptr is not None:
-        scalars *= load_scalars(scale_ptr, edge, valid)
+        scalars *= load_scalars(scale_ptr, edge * HEADS + head, valid)
     return scalars

@@ -1,0 +1,1 @@
+"""Message passing over an edge list, with no softmax."""
