@@ -121,3 +121,24 @@ struct GraphAggregate {
   Planes value, relation, grad_out, out;
   float* result;  // (planes, own.nodes, width), or (edges,) for kGradWeight
 };
+
+// One update of a hop over an edge list. The backward pass reads what the forward pass left in the `saved` buffers.
+struct EdgeUpdate {
+  const int64_t *edge_index, *edge_type;  // (2, edges) and (edges,)
+  const int32_t* places;                  // (types,): each relation's place in the group, or -1
+  int64_t nodes, edges, dim, types, relations;
+  double slope;
+  const float *x, *score, *proj;  // (nodes, dim), (relations, 2, dim) and (dim, dim)
+  float* saved_rows;              // (2, nodes, dim): each receiver's mean of its senders, and its projection
+  float* saved_scalars;           // (2, edges): the score and the weight of each edge of the group
+  float* out;                     // (nodes, dim). Going backward, it holds out's gradient, and is left holding x's.
+  float *grad_score, *grad_proj;
+  int64_t failed;  // The result: an index is out of range, and nothing was written.
+};
+
+// An EdgeUpdate is made of these. Each returns 0, or 1 when memory ran out.
+AMGN_EXPORT int amgn_group_edges(const Grouping*, int threads);
+AMGN_EXPORT int amgn_graph_attention_forward(const GraphAttention*, int threads);
+AMGN_EXPORT int amgn_graph_attention_backward(const GraphAttention*, int threads);
+AMGN_EXPORT int amgn_project_forward(const Projection*, int threads);
+AMGN_EXPORT int amgn_project_backward(const Projection*, int threads);

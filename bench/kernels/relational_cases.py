@@ -45,10 +45,18 @@ class Size(NamedTuple):
         counts = {kind: round(share * self.nodes) for kind, share in NODE_TYPES.items()}
         runs = self.graph().edge_index.tensor_split(len(EDGE_TYPES), 1)
         limits = [torch.tensor([[counts[source]], [counts[target]]]) for source, _, target in EDGE_TYPES]
-        return list(counts.values()), torch.cat([run % limit for run, limit in zip(runs, limits, strict=True)], 1)
+        return list(counts.values()), torch.cat(
+            [run % limit for run, limit in zip(runs, limits, strict=True)], 1
+        )
 
 
-SIZES = [Size(12_000, 500_000, 200), Size(40_000, 90_000, 22), Size(3_000, 20_000, 34), Size(700, 2_000, 12), Size(40, 100, 4)]
+SIZES = [
+    Size(12_000, 500_000, 200),
+    Size(40_000, 90_000, 22),
+    Size(3_000, 20_000, 34),
+    Size(700, 2_000, 12),
+    Size(40, 100, 4),
+]
 # FB15k-237 with its inverse edges, and a smaller graph of ULTRA's kind, each with its batch.
 ULTRA_SHAPES = {Size(14_541, 544_230, 474): 4, Size(2_000, 16_000, 360): 16}
 
@@ -68,7 +76,11 @@ def pyg_case(name: str, width: str, size: Size, compiled: bool) -> Case | None:
     (dim, heads, _), on_dicts = WIDTHS[width], "RGCN" not in name
     if not fits(4 * size.edges * dim * (3 * dim if name == "FastRGCNConv" else 8)):
         return None
-    options = {"metadata": (list(NODE_TYPES), EDGE_TYPES), "heads": heads} if on_dicts else {"num_relations": size.relations}
+    options = (
+        {"metadata": (list(NODE_TYPES), EDGE_TYPES), "heads": heads}
+        if on_dicts
+        else {"num_relations": size.relations}
+    )
     forms = original_and_fused(getattr(pyg, name)(dim, dim, **options))
     if compiled:
         forms["compiled"] = forms["eager"]._replace(call=torch.compile(forms["eager"].module, dynamic=True))
@@ -76,14 +88,20 @@ def pyg_case(name: str, width: str, size: Size, compiled: bool) -> Case | None:
     if not on_dicts:
         return forms, [x, *size.graph()[1:3]]
     counts, edge_index = size.typed()
-    return {key: form._replace(call=partial(_on_dicts, form.call, counts)) for key, form in forms.items()}, [x, edge_index]
+    return {key: form._replace(call=partial(_on_dicts, form.call, counts)) for key, form in forms.items()}, [
+        x,
+        edge_index,
+    ]
 
 
 def amgn_case(dim: int, size: Size) -> Case:
     """Three groups share the relations."""
     layer = AMGNConv(dim, [range(first, size.relations, 3) for first in range(3)]).to(DEVICE)
     plain = AMGNOnPyG(copy.deepcopy(layer)).to(DEVICE)
-    return {"fused": Form(layer, layer), "eager": Form(plain, plain)}, [torch.randn(size.nodes, dim), *size.graph()[1:3]]
+    return {"fused": Form(layer, layer), "eager": Form(plain, plain)}, [
+        torch.randn(size.nodes, dim),
+        *size.graph()[1:3],
+    ]
 
 
 def _scatter(relation: Tensor, x: Tensor, edge_index: Tensor, edge_type: Tensor) -> Tensor:

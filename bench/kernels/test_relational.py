@@ -37,16 +37,29 @@ def sizes(sweep: bool, rehearse: bool) -> list[Size]:
 
 @pytest.fixture
 def shapes(sweep: bool, rehearse: bool) -> list[tuple[Size, int]]:
-    return [(_REHEARSED, 2)] if rehearse else list(cases.ULTRA_SHAPES.items())[not sweep and DEVICE.type == "cpu" :]
+    return (
+        [(_REHEARSED, 2)]
+        if rehearse
+        else list(cases.ULTRA_SHAPES.items())[not sweep and DEVICE.type == "cpu" :]
+    )
 
 
 def _point(group: str, layer: str, shape: str, size: Size) -> dict[str, Any]:
-    return {"group": group, "layer": layer, "shape": shape, "graph": size.title, "nodes": size.nodes, "edges": size.edges}
+    return {
+        "group": group,
+        "layer": layer,
+        "shape": shape,
+        "graph": size.title,
+        "nodes": size.nodes,
+        "edges": size.edges,
+    }
 
 
 def _time(results: Results, case: Case, point: dict[str, Any], rehearse: bool) -> Comparison:
     forms, arguments = case
-    for row in measure(forms, [tensor.to(DEVICE) for tensor in arguments], MODES[1], 0 if rehearse else _SECONDS):
+    for row in measure(
+        forms, [tensor.to(DEVICE) for tensor in arguments], MODES[1], 0 if rehearse else _SECONDS
+    ):
         results.add(_SUITE, **point, **row)
     return comparisons(results.suites[_SUITE])[-1]
 
@@ -67,22 +80,37 @@ def test_pyg(results: Results, sizes: list[Size], sweep: bool, rehearse: bool) -
 
 def test_amgn_conv(results: Results, sizes: list[Size], rehearse: bool) -> None:
     speeds = [
-        _time(results, cases.amgn_case(WIDTHS[width][0], size), _point("amgn", "AMGNConv", width, size), rehearse).speed
+        _time(
+            results,
+            cases.amgn_case(WIDTHS[width][0], size),
+            _point("amgn", "AMGNConv", width, size),
+            rehearse,
+        ).speed
         for width in WIDTHS
         for size in sizes
     ]
     results.at_least("AMGNConv against PyG, geometric mean", statistics.geometric_mean(speeds), 3)
 
 
-def test_graph_aggregate(results: Results, shapes: list[tuple[Size, int]], sweep: bool, rehearse: bool) -> None:
+def test_graph_aggregate(
+    results: Results, shapes: list[tuple[Size, int]], sweep: bool, rehearse: bool
+) -> None:
     for size, items in shapes:
         point = _point("op", "graph_aggregate", f"batch {items}, 64 wide", size)
         found = _time(results, cases.aggregate_case(size, items, sweep), point, rehearse)
-        results.at_least(f"graph_aggregate on {size.title}, eager / ours", found.ms["eager"] / found.ms["fused"], 10)
+        results.at_least(
+            f"graph_aggregate on {size.title}, eager / ours", found.ms["eager"] / found.ms["fused"], 10
+        )
         results.at_least(f"graph_aggregate on {size.title}, peak memory, eager / ours", found.memory, 10)
 
 
-def _time_steps(results: Results, model: nn.Module, loss: Callable[[nn.Module], Tensor], point: dict[str, Any], target: float) -> None:
+def _time_steps(
+    results: Results,
+    model: nn.Module,
+    loss: Callable[[nn.Module], Tensor],
+    point: dict[str, Any],
+    target: float,
+) -> None:
     """Whole steps under Adam, once the loss and all gradients agree."""
     models = {"fused": fuse(copy.deepcopy(model.to(DEVICE))), "eager": model}
 
@@ -98,23 +126,34 @@ def _time_steps(results: Results, model: nn.Module, loss: Callable[[nn.Module], 
         loss(own).backward()
         optimizer.step()
 
-    runs = {name: partial(step, own, torch.optim.Adam(own.parameters(), 1e-4, fused=True)) for name, own in models.items()}
+    runs = {
+        name: partial(step, own, torch.optim.Adam(own.parameters(), 1e-4, fused=True))
+        for name, own in models.items()
+    }
     timings = interleave(runs, budget=0 if point["edges"] == _REHEARSED.edges else 4 * _SECONDS)
     for name, run in runs.items():
         measured = {"peak_mb": peak_megabytes(run), "error": error * (name == "fused"), "declined": ""}
         results.add(_SUITE, **point, mode=MODES[1], form=name, **timings[name]._asdict(), **measured)
-    results.at_least(f"A step of {point['layer']} on {point['graph']}", timings["eager"].ms / timings["fused"].ms, target)
+    results.at_least(
+        f"A step of {point['layer']} on {point['graph']}", timings["eager"].ms / timings["fused"].ms, target
+    )
 
 
 def test_a_step_of_a_model_like_ultras(results: Results, shapes: list[tuple[Size, int]]) -> None:
     for size, items in shapes:
         limits = (size.nodes, items), (size.relations, items), (size.nodes, items, 33)
         edge_index, edge_type, *batch = (
-            tensor.to(DEVICE) for tensor in (*size.graph()[1:3], *(torch.randint(most, shape) for most, *shape in limits))
+            tensor.to(DEVICE)
+            for tensor in (*size.graph()[1:3], *(torch.randint(most, shape) for most, *shape in limits))
         )
 
         # ULTRA removes the asked edges, so each step has a new graph.
-        def loss(model: nn.Module, graph: Any = (edge_index, edge_type), nodes: int = size.nodes, batch: Any = batch) -> Tensor:
+        def loss(
+            model: nn.Module,
+            graph: Any = (edge_index, edge_type),
+            nodes: int = size.nodes,
+            batch: Any = batch,
+        ) -> Tensor:
             return -model(*map(torch.clone, graph), nodes, *batch).log_softmax(1)[:, 0].mean()
 
         point = _point("step", "a model like ULTRA's", f"six layers, batch {items}", size)

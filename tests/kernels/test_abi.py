@@ -5,10 +5,12 @@ import subprocess
 from pathlib import Path
 
 from amgn_kernels.backends import abi
+from amgn_kernels.ops.graph_aggregate import cpp as aggregate_cpp
 from amgn_kernels.ops.graph_attention import adjacency
 from amgn_kernels.ops.graph_attention import cpp as graph_cpp
 from amgn_kernels.ops.hop import cpp as hop_cpp
 from amgn_kernels.ops.hop import cuda as hop_cuda
+from amgn_kernels.ops.hop import edge_list_cpp
 from amgn_kernels.ops.projection import cpp as projection_cpp
 from amgn_kernels.ops.relation_attention import native
 
@@ -25,7 +27,17 @@ template <class T, class... Fields> constexpr bool takes(long) { return false; }
 """
 STRUCTS = {
     value
-    for module in (abi, adjacency, graph_cpp, hop_cpp, hop_cuda, native, projection_cpp)
+    for module in (
+        abi,
+        adjacency,
+        aggregate_cpp,
+        edge_list_cpp,
+        graph_cpp,
+        hop_cpp,
+        hop_cuda,
+        native,
+        projection_cpp,
+    )
     for value in vars(module).values()
     if isinstance(value, type) and ctypes.Structure in value.__bases__
 }

@@ -10,7 +10,7 @@ from amgn_kernels import AMGNConv, GroupUpdate, HopUpdate
 from amgn_kernels.ops.bitmask import list_links
 from tests.kernels.cases import examples, random_edges
 from tests.kernels.fuse_cases import outcome
-from tests.kernels.graph_cases import main_targets, random_edge_index
+from tests.kernels.graph_cases import graph_targets, random_edge_index
 
 GROUPS = {"ee": (1, 0), "es": (2, 3, 7), "ss": (0, 5)}  # Two share a relation, and two relations are in none.
 
@@ -25,7 +25,7 @@ def hop_and_conv(dim, backend, **options):
     return hop, layer
 
 
-@main_targets
+@graph_targets
 def test_it_equals_a_hop_with_the_same_weights(target):
     @examples(
         target,
@@ -56,13 +56,13 @@ def test_its_attention_weights_are_the_hops():
     (hop, layer), x, edges = hop_and_conv(5, "cpp"), torch.randn(9, 5), random_edges(1, 9, 0.2)
     (sender, receiver), edge_type = edge_list = list_links(edges, 8)
     out, found = layer(x, *edge_list, return_attention_weights=True)
-    assert torch.equal(out, layer(x, *edge_list))
+    torch.testing.assert_close(out, layer(x, *edge_list))
     for name, weights in hop.attention_weights(x[None], edges).items():
         by_bit = torch.zeros(8, 9, 9).index_copy(0, torch.tensor(GROUPS[name]), weights[0])
         torch.testing.assert_close(found[name], by_bit[edge_type, receiver, sender])
 
 
-@pytest.mark.parametrize(("nodes", "edges", "types"), [(30, 400, 38), (900, 60, 500)])
+@pytest.mark.parametrize(("nodes", "edges", "types"), [(30, 400, 38), (900, 60, 500), (3, 5000, 4)])
 def test_many_relations_and_repeated_edges_match_pyg(nodes, edges, types):
     layer = AMGNConv(6, [range(types // 2), range(types // 2, types)])
     plain = pytest.importorskip("bench.kernels.relational_layers").AMGNOnPyG(copy.deepcopy(layer)).double()

@@ -61,7 +61,9 @@ def select(layer: Any) -> Forward:
     for method in GENERATED:
         original = getattr(type(layer), f"_orig_{method}", getattr(type(layer), method))
         # A subclass of a subclass inherits what PyG generated for that one.
-        if not (original.__module__.startswith("torch_geometric.") or original.__module__.endswith(f"_{method}")):
+        if not (
+            original.__module__.startswith("torch_geometric.") or original.__module__.endswith(f"_{method}")
+        ):
             raise NotCovered(f"it has its own {method}()")
     check_messages(layer, *[rgcn.AGGREGATIONS] * base.__name__.endswith("RGCNConv"))
     return forward

@@ -116,7 +116,11 @@ def measure(
     # Rounding now and then flips one LeakyReLU, which moves a whole gradient. A real error fails every draw.
     for _ in range(_DRAWS):
         expected = exact() if in_float64 else run(forms["eager"], edges)
-        errors = {name: relative_error(run(form, edges), expected) for name, form in forms.items() if name != "eager"}
+        errors = {
+            name: relative_error(run(form, edges), expected)
+            for name, form in forms.items()
+            if name != "eager"
+        }
         del expected
         if agrees := all(error < TOLERANCE for error in errors.values()):
             break

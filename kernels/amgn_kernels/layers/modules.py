@@ -9,14 +9,13 @@ from torch import Tensor, nn
 from amgn_kernels.ops.bitmask import MAX_RELATIONS, check_relations
 from amgn_kernels.ops.graph_attention.checks import check_edge_index, check_edge_type, plain
 from amgn_kernels.ops.graph_attention.op import Normalize, backend_for_call
-from amgn_kernels.ops.graph_attention.sorted_edges import check_ends
 from amgn_kernels.ops.hop.arguments import Update
 from amgn_kernels.ops.hop.edge_list import update_rows
 from amgn_kernels.ops.hop.op import group_update, hop_update
 from amgn_kernels.ops.hop.reference import node_scores
 from amgn_kernels.ops.relation_attention.arguments import Options
 from amgn_kernels.ops.relation_attention.op import attention_weights, relation_attention
-from amgn_kernels.runtime.arguments import cast, common_device, compute_dtype
+from amgn_kernels.runtime.arguments import cast, check_shape, common_device, compute_dtype
 
 
 def _uniform(*shape: int) -> nn.Parameter:
@@ -187,10 +186,15 @@ class AMGNConv(nn.Module):
         check_edge_index(edge_index)
         check_edge_type(edge_type, edge_index.shape[1])
         groups: dict[str, Any] = self._modules
-        device = common_device(x, edge_index, edge_type, *[group.score_weight for group in groups.values()])
-        check_ends(edge_index, len(x), len(x))
-        if edge_type.numel() and (least := int(edge_type.min())) < 0:
-            raise IndexError(f"edge_type must not be negative, got {least}")
+        device = common_device(
+            x,
+            edge_index,
+            edge_type,
+            *[w for group in groups.values() for w in (group.score_weight, group.proj_weight)],
+        )
+        for group in groups.values():
+            check_shape("score_weight", group.score_weight, (len(group.relations), 2, self.channels))
+            check_shape("proj_weight", group.proj_weight, (self.channels, self.channels))
         updates = [
             Update(
                 cast(group.score_weight, dtype),

@@ -17,7 +17,7 @@ from amgn_kernels.runtime.library import define
 from amgn_kernels.runtime.torch_private import is_traced
 
 _FEW_PRODUCTS = 1 << 22  # With fewer than this, and a cost for each number moved, torch's quicker start wins.
-_CACHED_WEIGHTS = 1 << 18  # The C++ kernel does not cut its weights into blocks, so they must stay in cache.
+CACHED_WEIGHTS = 1 << 18  # The C++ kernel does not cut its weights into blocks, so they must stay in cache.
 
 
 def project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
@@ -40,7 +40,7 @@ def project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None
         return JoinedProjection.apply(x, *weights, *biases)
     if few or not x.is_cpu:
         return [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
-    if inputs * outputs > _CACHED_WEIGHTS or not _is_native(x, weights, biases):
+    if inputs * outputs > CACHED_WEIGHTS or not _is_native(x, weights, biases):
         # On AMD's processors, torch's default product leaves AVX-512 unused. With AVX2 it is as fast.
         linear = onednn.linear if not traced and _instruction_set() == "avx512" else F.linear
         return [linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
