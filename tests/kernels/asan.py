@@ -18,6 +18,8 @@ TESTS = [
     "test_cpp.py",
     "test_graph_attention.py",
     "test_graph_layers.py",
+    "test_graph_aggregate.py",
+    "test_amgn_conv.py",
 ]
 
 

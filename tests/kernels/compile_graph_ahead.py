@@ -1,4 +1,4 @@
-"""Compiles graph_attention's Triton kernels for absent GPUs, through the host code that launches them.
+"""Compiles the edge-list ops' Triton kernels for absent GPUs, through the host code that launches them.
 
 Run as `python -m tests.kernels.compile_graph_ahead [all]`, without TRITON_INTERPRET. Prints a JSON row for
 each kernel. Each architecture takes one of the three scores, or with `all`, every one.
@@ -13,7 +13,7 @@ import triton
 from amgn_kernels import backends, parity
 from amgn_kernels.backends.triton import launch
 from tests.kernels.compile_ahead import AbsentGPU, compile_in_place_of_launching, describe
-from tests.kernels.graph_cases import bind, graph_inputs, random_edge_index
+from tests.kernels.graph_cases import aggregate_inputs, bind, bind_aggregate, graph_inputs, random_edge_index
 
 CASES = {
     80: (torch.float32, {"score": "additive", "heads": 1, "dim": 16, "terms": "per edge"}),
@@ -30,6 +30,12 @@ CASES = {
             "dropout": 0.1,
         },
     ),
+}
+AGGREGATES = {
+    80: {"reduce": "sum", "width": 64},
+    86: {"reduce": "min", "width": 20, "message": None},
+    89: {"reduce": "mean", "width": 200, "message": "add", "shared": True},
+    90: {"reduce": "max", "width": 64},
 }
 
 
@@ -49,6 +55,10 @@ def compile_case(arch, dtype, case):
         inputs, options = graph_inputs(random_edge_index(nodes, nodes, edges), nodes, nodes, **case)
         op, leaves = bind(inputs, options, "triton"), [tensor.to(dtype) for tensor in inputs.values()]
         parity.results(op, leaves, bind(inputs, options, "reference")(*leaves))
+        edge_index = random_edge_index(nodes, nodes, edges)
+        inputs, options = aggregate_inputs(edge_index, nodes, nodes, batch=nodes, **AGGREGATES[arch])
+        leaves = [tensor.to(dtype) for tensor in inputs.values()]
+        parity.results(bind_aggregate(inputs, options, "triton"), leaves, leaves[0])
     assert all(cached.launches for cached in launch._compiled.values())
 
 

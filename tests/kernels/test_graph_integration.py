@@ -127,7 +127,7 @@ def compiled():
 @pytest.mark.xdist_group("graph ahead")
 def test_every_kernel_compiles_ahead_of_time(compiled):
     assert {row["arch"] for row in compiled} == {80, 86, 89, 90}
-    assert len({row["kernel"] for row in compiled}) == 8
+    assert len({row["kernel"] for row in compiled}) == 10
     assert {row["kernel"] for row in compiled if row["asserts"]} == {"copy_indices"}
     # The goal is none, which the next test holds. This keeps today's spills from growing.
     assert [row for row in compiled if row["spilled"] > 8 or row["shared"] > 48 * 1024] == []

@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from amgn_kernels import backends, fuse, graph_attention, parity
+from amgn_kernels import backends, fuse, graph_aggregate, graph_attention, parity
 from amgn_kernels.backends import cuda
 from amgn_kernels.backends.triton import launch
 from tests.kernels.cases import hop_inputs
@@ -160,3 +161,74 @@ def test_a_fused_layer_makes_at_most_half_of_pygs_launches(host, name, edge_dim,
 
     pygs = count(layer, "cpu")  # Removing self loops needs their values.
     assert count(fuse(copy.deepcopy(layer), backend="triton").to("meta"), "meta") == launches <= pygs / 2
+
+
+def test_graph_aggregate_makes_one_pass_for_each_result(host):
+    value, relation, weight = (
+        torch.empty(n, device="meta", requires_grad=True) for n in ((2, 50, 8), (2, 3, 8), 200)
+    )
+    edge_index, edge_type = (torch.empty(shape, dtype=torch.long, device="meta") for shape in ((2, 200), 200))
+
+    def run():
+        given = {"relation": relation, "edge_type": edge_type, "edge_weight": weight}
+        out = graph_aggregate(value, edge_index, **given, backend="triton")
+        torch.autograd.grad(out, (value, relation, weight), torch.empty_like(out))
+
+    assert host.watch(run).launches == [*["copy_indices"] * 2, *["reduce_edges"] * 3, "sum_columns"]
+
+
+def count_launches(host, layer, call, new_graph):
+    """Forward with backward."""
+    leaves = [t.requires_grad_() for t in tree_leaves(call) if torch.is_tensor(t) and t.is_floating_point()]
+    upstream = [torch.empty_like(out) for out in tree_leaves(layer(*call))]
+
+    def fresh(tensor):
+        return tensor.clone() if new_graph and not tensor.is_floating_point() else tensor
+
+    calls = [tree_map_only(torch.Tensor, fresh, call) for _ in range(3)]
+    leaves += layer.parameters()
+    host.watch(
+        lambda: torch.autograd.grad(tree_leaves(layer(*calls.pop())), leaves, upstream, allow_unused=True)
+    )
+    return len(host.launches)
+
+
+@pytest.mark.parametrize(
+    ("name", "on_new_edges", "on_known_edges"),
+    [
+        ("RGCNConv", 20, 20),
+        ("FastRGCNConv", 20, 20),
+        ("HGTConv", 164, 164),
+        ("HANConv", 183, 159),
+        ("relational", 26, 20),
+    ],
+)
+def test_a_fused_relational_layer_makes_half_the_launches_or_twenty(host, name, on_new_edges, on_known_edges):
+    """GeneralizedRelationalConv does so only on edges that an earlier layer has sorted."""
+    cases = pytest.importorskip("bench.kernels.relational_cases")
+    size, x = cases.Size(300, 6000, 6), torch.randn(300, 16)
+    if name == "relational":
+        layer = pytest.importorskip("bench.kernels.relational_layers").GeneralizedRelationalConv(16, 6)
+        call = x[None], torch.ones(1, 16), x[None].clone(), *size.graph()[1:3], (300, 300)
+    elif "RGCN" in name:
+        layer, call = getattr(cases.pyg, name)(16, 16, 6), (x, *size.graph()[1:3])
+    else:
+        layer = getattr(cases.pyg, name)(16, 16, (list(cases.NODE_TYPES), cases.EDGE_TYPES), heads=2)
+        counts, edge_index = size.typed()
+        call = tree_map_only(torch.Tensor, torch.clone, cases.as_dicts(x, edge_index, counts))
+    fused = fuse(copy.deepcopy(layer), backend="triton").to("meta")
+    on_meta = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), call)
+    found = [count_launches(host, fused, on_meta, new_graph) for new_graph in (True, False)]
+    assert found == [on_new_edges, on_known_edges]
+    assert found[name == "relational"] <= max(count_launches(host, layer, call, True) / 2, 20)
+
+
+def test_amgn_conv_makes_fewer_launches_than_on_pyg(host, monkeypatch):
+    """It reads its edges, so they stay on the CPU, without the checks and short cuts that only a CPU takes."""
+    cases = pytest.importorskip("bench.kernels.relational_cases")
+    forms, call = cases.amgn_case(16, cases.Size(300, 6000, 6))
+    forms["fused"].module.backend = "triton"
+    monkeypatch.setattr("amgn_kernels.ops.graph_attention.triton.edges.check_ends", lambda *_: None)
+    monkeypatch.setattr("amgn_kernels.ops.numbering.MARKED_RANGE", 0)
+    ours, pygs = (count_launches(host, form.module, call, True) for form in forms.values())
+    assert ours == 135 < pygs

@@ -110,8 +110,10 @@ def _convolve(layer: Any, backend: str, x: Any, edge_index: Any, edge_type: Any,
     edge_type = edge_types(edge_type, ends)
     if not ends.shape[1] or (x is not None and not target.shape[0]):
         raise NotCovered("it has no edges")
-    if not edge_type.is_cpu or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
         edge_type = checked_indices(edge_type, relations)
+    elif not edge_type.is_cpu:  # Any gather asserts the range, in one launch and without waiting.
+        weight.new_empty(relations).index_select(0, edge_type)
     elif range_error("edge_type", edge_type, relations):  # With blocks, PyG passes over such edges.
         raise NotCovered("edge_type is out of range")
     if layer.num_bases is not None:

@@ -64,7 +64,8 @@ def graph_aggregate(
                 "relation must have shape (types, width), or (batch, types, width) if value has a batch, "
                 f"got {tuple(relation.shape)}"
             )
-        relation = relation if relation.ndim == 3 else relation.expand(values.shape[0], -1, -1)
+        relation = relation if relation.ndim == 3 else relation[None]
+        relation = relation.expand(values.shape[0], -1, -1) if relation.shape[0] == 1 else relation
     options = AggregateOptions(
         values.shape[1] if num_receivers is None else num_receivers, message == "mul", reduce
     )

@@ -11,7 +11,14 @@ from torch import Tensor
 
 from amgn_kernels.backends.triton.launch import launch_aligned
 from amgn_kernels.ops.graph_aggregate.arguments import PARTS, REDUCTIONS, AggregateOptions, Operands
-from amgn_kernels.ops.graph_attention.triton import ELEMENTS, TILE, Edges, PackedEdges, walk_nodes
+from amgn_kernels.ops.graph_attention.triton import (
+    ELEMENTS,
+    TILE,
+    Edges,
+    PackedEdges,
+    strided_rows,
+    walk_nodes,
+)
 from amgn_kernels.ops.graph_attention.triton.walk import (
     count_steps,
     count_windows,
@@ -53,6 +60,7 @@ def _terms(
     PART: tl.constexpr,
     REDUCE: tl.constexpr,
     MULTIPLY: tl.constexpr,
+    GRAD_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """What each edge adds to a part. A maximum's winners are found by computing their messages again."""
@@ -71,7 +79,7 @@ def _terms(
     elif PART == _TIES:
         term = tl.full(message.shape, 1.0, tl.float32)
     else:
-        term = load_rows(tensors[3], WIDTH, at_receiver, valid, columns)
+        term = load_rows(tensors[3], GRAD_STRIDE, at_receiver, valid, columns)
         term *= message if PART == _EDGE_WEIGHT else weight
         if PART != _EDGE_WEIGHT and tensors[1] is not None and MULTIPLY:
             term *= relation if PART == _VALUE else value
@@ -120,6 +128,7 @@ def reduce_edges(
     PART: tl.constexpr,
     REDUCE: tl.constexpr,
     MULTIPLY: tl.constexpr,
+    GRAD_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -147,6 +156,7 @@ def reduce_edges(
             PART,
             REDUCE,
             MULTIPLY,
+            GRAD_STRIDE,
             WIDTH,
         )
         totals = _larger(totals, tl.where(valid, SIGN * term, float("-inf"))) if COMPARES else totals + term
@@ -192,6 +202,7 @@ def sum_columns(
     PART: tl.constexpr,
     REDUCE: tl.constexpr,
     MULTIPLY: tl.constexpr,
+    GRAD_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -212,6 +223,7 @@ def sum_columns(
             PART,
             REDUCE,
             MULTIPLY,
+            GRAD_STRIDE,
             WIDTH,
         )
     tl.store(result_ptr + edge, tl.sum(totals, 1, keep_dims=True), edge < edges)
@@ -224,19 +236,31 @@ def _packed(tensor: Tensor | None) -> tuple[Tensor | None, int]:
     return (aligned(tensor[0]), 0) if tensor.stride(0) == 0 else (aligned(tensor), tensor.shape[1])
 
 
+def _evenly_spaced(grad: Tensor | None) -> tuple[Tensor | None, int]:
+    """It with one stride between all its rows, and that stride. A part of a wider gradient needs no copy."""
+    if grad is None:
+        return None, 0
+    rows = strided_rows(grad.flatten(0, 1))
+    return rows, rows.stride(0)
+
+
 def aggregate_pass(
     part: str, result: Tensor, operands: Operands, edges: Any, types: Any, options: AggregateOptions
 ) -> None:
     (batch, _, width), (sender, receiver) = operands.value.shape, options.ends
     (value, senders), (relation, kinds) = _packed(operands.value), _packed(operands.relation)
+    grad, stride = _evenly_spaced(operands.grad_out)
+    weight, out = (
+        None if tensor is None else aligned(tensor) for tensor in (operands.edge_weight, operands.out)
+    )
     block = min(triton.next_power_of_2(width), _WIDEST)
     args = (
         *(result, edges.rows[sender], edges.rows[receiver], None if types is None else types.rows[0]),
         edges.grouping(receiver).starts if options.reduce == "mean" else None,
-        *(value, relation, *[None if tensor is None else aligned(tensor) for tensor in operands[2:]]),
+        *(value, relation, weight, grad, out),
         *(batch, senders, kinds, options.receivers),
     )
-    constants = PARTS.index(part), REDUCTIONS.index(options.reduce), options.multiply, width, block
+    constants = PARTS.index(part), REDUCTIONS.index(options.reduce), options.multiply, stride, width, block
     if part == "edge_weight":
         lanes = ELEMENTS // block
         launch_aligned(sum_columns, -(-edges.count // lanes), TILE, (*args, edges.count), (lanes, *constants))

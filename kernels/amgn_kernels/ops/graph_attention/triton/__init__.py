@@ -40,7 +40,7 @@ def _blocks(size: int, block: int) -> int:
     return -(-size // block)
 
 
-def _matrix(tensor: Tensor) -> Tensor:
+def strided_rows(tensor: Tensor) -> Tensor:
     """The kernels take any stride between rows."""
     return tensor if tensor.stride(1) == 1 and not tensor.data_ptr() % 16 else aligned(tensor)
 
@@ -98,9 +98,9 @@ class _Call:
     def __init__(self, operands: Operands, edges: Edges, options: GraphOptions) -> None:
         self.edges, self.options, self.heads = edges, options, options.heads
         self.owners, self.others = (SENDER, RECEIVER) if options.by_sender else (RECEIVER, SENDER)
-        self.value = _matrix(operands.value)
-        self.key = self.value if operands.key is operands.value else _matrix(operands.key)
-        self.query = self.key if operands.query is operands.key else _matrix(operands.query)
+        self.value = strided_rows(operands.value)
+        self.key = self.value if operands.key is operands.value else strided_rows(operands.key)
+        self.query = self.key if operands.query is operands.key else strided_rows(operands.query)
         self.weight, self.key_table = _aligned(operands.score_weight), _aligned(operands.edge_key)
         same_terms = operands.edge_key is operands.edge_value
         self.value_table = self.key_table if same_terms else _aligned(operands.edge_value)
@@ -174,7 +174,7 @@ def graph_backward(
     options: GraphOptions,
     grads: Gradients,
 ) -> None:
-    call, upstream, weights = _Call(operands, edges, options), _matrix(grad_out), aligned(weights)
+    call, upstream, weights = _Call(operands, edges, options), strided_rows(grad_out), aligned(weights)
     additive, count = options.score == "additive", edges.count
     coefficients = call.new(count) if call.rescales else None
     passed = call.new(count), call.new(count) if additive else weights, call.new(edges.nodes[call.owners])
