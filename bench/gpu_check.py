@@ -53,7 +53,7 @@ def _steps(results: Path, rehearse: bool, data: list[str], bench_args: list[str]
     tiny = ["--rehearse"] * rehearse
     options = ["--results", str(results), *tiny]
     workers = [] if rehearse or _absent("xdist") else ["-n", str(min(os.cpu_count() or 1, 14))]
-    selection = "triton and (star or odd_sizes)" if rehearse else f"not ({_NOT_THE_GPU})"
+    selection = "triton and (star or odd_sizes or ties_share)" if rehearse else f"not ({_NOT_THE_GPU})"
     headline = ["bench", "--headline", "--no-compile", "--results", str(results / "headline"), *tiny]
 
     def benchmarks(name: str) -> list[str]:
@@ -67,7 +67,13 @@ def _steps(results: Path, rehearse: bool, data: list[str], bench_args: list[str]
         "tiles": Step(
             {"tile sweep": [*_KERNELS, "tune", *options], "headline timing": [*_KERNELS, *headline]}
         ),
-        "layers": Step({"fused layers": benchmarks("kernels/test_layers")}, _absent("torch_geometric")),
+        "layers": Step(
+            {
+                "fused layers": benchmarks("kernels/test_layers"),
+                "knowledge graphs and heterogeneous graphs": benchmarks("kernels/test_relational"),
+            },
+            _absent("torch_geometric"),
+        ),
         "model": Step(
             {
                 "the step, with CUDA graphs and compiled": benchmarks("model/test_gpu_step"),

@@ -165,6 +165,7 @@ def _machine(folder: Path, docs: Path) -> Iterable[str]:
         "growth",
         "limit",
         "layers",
+        "relational",
         "model",
         *PLAIN_SUITES,
     )
@@ -194,6 +195,9 @@ def _machine(folder: Path, docs: Path) -> Iterable[str]:
         yield from ("### Ten times the batch, with backward", _plain(suites["growth"]))
     if suites["layers"]:
         yield from ("### Fused layers", layer_tables.render(suites["layers"]))
+    if suites["relational"]:
+        yield "### Knowledge graphs and heterogeneous graphs, with backward"
+        yield layer_tables.render_relational(suites["relational"])
     yield from _model(suites["model"])
     for name, title in PLAIN_SUITES.items():
         if suites[name]:

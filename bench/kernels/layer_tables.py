@@ -120,6 +120,25 @@ def _list(points: Sequence[Comparison]) -> str:
     return markdown(["Layer", "Shape", "Graph", "Fused, ms", "Speed-up", "Memory saving"], lines)
 
 
+def render_relational(rows: Sequence[Row]) -> str:
+    """The section for relational.csv."""
+    lines = (
+        [
+            *(point.layer, point.shape, point.graph + " (runs the original)" * point.declined),
+            number(point.ms["fused"]),
+            *(
+                f"{point.ms[form] / point.ms['fused']:.2f}" if form in point.ms else ""
+                for form in ("eager", "compiled")
+            ),
+            f"{point.memory:.1f}",
+        ]
+        for point in comparisons(rows)
+    )
+    return markdown(
+        ["Layer", "Shape", "Graph", "Ours, ms", "Eager / ours", "Compiled / ours", "Memory saving"], lines
+    )
+
+
 def render(rows: Sequence[Row]) -> str:
     """The section of docs/results.md, without its heading."""
     points = comparisons(rows)

@@ -41,7 +41,7 @@ class Size(NamedTuple):
         return shuffled(batch([self.nodes], with_hubs(self.edges / self.nodes, 0.6), self.relations))
 
     def typed(self) -> tuple[list[int], Tensor]:
-        """The nodes of each type, and (2, edges) in equal runs of each edge type, numbered within their types."""
+        """The nodes of each type, and (2, edges) in a run for each edge type, numbered by type."""
         counts = {kind: round(share * self.nodes) for kind, share in NODE_TYPES.items()}
         runs = self.graph().edge_index.tensor_split(len(EDGE_TYPES), 1)
         limits = [torch.tensor([[counts[source]], [counts[target]]]) for source, _, target in EDGE_TYPES]
@@ -115,7 +115,7 @@ def _scatter(relation: Tensor, x: Tensor, edge_index: Tensor, edge_type: Tensor)
 def aggregate_case(size: Size, items: int, compiled: bool, dim: int = 64) -> Case:
     """ULTRA's sum of products."""
     weights = nn.ParameterList([torch.randn(items, size.relations, dim, device=DEVICE)])
-    calls = {
+    calls: dict[str, Any] = {
         "fused": lambda x, edges, kinds: graph_aggregate(x, edges, relation=weights[0], edge_type=kinds),
         "eager": partial(_scatter, weights[0]),
     }

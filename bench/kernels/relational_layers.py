@@ -107,7 +107,7 @@ class GeneralizedRelationalConv(MessagePassing):
 
 
 class BellmanFord(nn.Module):
-    """Shaped like ULTRA's model of entities: six layers of width 64 that score candidates for (head, relation, ?)."""
+    """Shaped like ULTRA's model of entities: six layers of width 64 that score a triple's tails."""
 
     def __init__(self, types: int, dim: int = 64, depth: int = 6) -> None:
         super().__init__()
@@ -171,7 +171,7 @@ class AMGNOnPyG(MessagePassing):
             place = places[edge_type]
             (own,) = (place >= 0).nonzero().unbind(1)
             ends, place, weight = edge_index[:, own], place[own], group.score_weight
-            # Scoring each node for each relation is the faster form, unless that is more numbers than the edges' rows.
+            # Scoring each node for each relation is faster, unless that outgrows the edges' rows.
             if len(x) * len(weight) <= len(own) * x.shape[1]:
                 table, at = F.linear(x, weight.flatten(0, 1)).flatten(), 2 * (ends * len(weight) + place)
                 score = table.index_select(0, at[1]) + table.index_select(0, at[0] + 1)

@@ -9,7 +9,7 @@ os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
 
 import torch
 
-from amgn_kernels import graph_attention
+from amgn_kernels import graph_aggregate, graph_attention
 from amgn_kernels.backends import refusal
 from amgn_kernels.bench.timing import DEVICE, synchronize
 from amgn_kernels.bench.workloads import Attention, BenchCase, Hop
@@ -25,7 +25,7 @@ CASES = [
 
 
 def _edge_list(senders: int, receivers: int, edges: int) -> None:
-    """Each score, with edge terms, on a graph whose first receiver is a hub."""
+    """Each score, with edge terms, and each kind of reduction, on a graph whose first receiver is a hub."""
     ends = torch.randint(senders, (edges,)), torch.randint(receivers, (edges,)) * (torch.arange(edges) % 2)
     heads, channels = 3, 20
 
@@ -39,6 +39,18 @@ def _edge_list(senders: int, receivers: int, edges: int) -> None:
         terms: dict[str, Any] = {"score_weight": weight, "edge_value": leaf(edges)}
         terms["edge_key"] = None if score == "additive" else leaf(edges)
         graph_attention(*nodes, score=score, dropout=0.1, backend="triton", **terms).sum().backward()
+        synchronize()
+    reductions: tuple[Any, ...] = "mean", "max"
+    for reduce in reductions:
+        print(f"graph_aggregate by {reduce} on {edges} edges", flush=True)
+        value, relation, edge_weight = (
+            torch.randn(shape, device=DEVICE, requires_grad=True)
+            for shape in ((2, senders, 70), (2, 3, 70), (edges,))
+        )
+        terms = {"relation": relation, "edge_type": nodes[3][0] % 3, "edge_weight": edge_weight}
+        graph_aggregate(
+            value, nodes[3], **terms, reduce=reduce, num_receivers=receivers, backend="triton"
+        ).sum().backward()
         synchronize()
 
 

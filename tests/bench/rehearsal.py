@@ -53,6 +53,7 @@ def rehearse(folder):
         "tiles.json",
         "attention.csv",
         "layers.csv",
+        "relational.csv",
         "training.csv",
         "step.csv",
     ):

@@ -10,6 +10,7 @@ from amgn_kernels import fuse, fusion_report
 from amgn_kernels.backends import kernels
 from amgn_kernels.ops.graph_aggregate import autograd as aggregate_autograd
 from amgn_kernels.ops.graph_attention import autograd
+from amgn_kernels.ops.hop import edge_list_cpp
 from amgn_kernels.ops.relation_attention import op
 
 
@@ -57,6 +58,8 @@ class KernelSpy:
             monkeypatch.setattr(
                 module, "kernels", lambda name, op: self.backends.add(name) or kernels(name, op)
             )
+        call = edge_list_cpp.call
+        monkeypatch.setattr(edge_list_cpp, "call", lambda *args: self.backends.add("cpp") or call(*args))
 
 
 def assert_same(layer, target, *args, compiler=None, **kwargs):

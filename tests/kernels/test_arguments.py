@@ -76,10 +76,30 @@ def test_masks_and_edge_lists_pack_alike(seed, relations):
 
 def test_edge_types_count_from_one():
     types = torch.tensor([[[0, 1, 2], [3, 7, 8], [0, 0, 0]]])
-    assert kernels.pack_edge_types(types).tolist() == [[[0, 1, 2], [4, 64, 128], [0, 0, 0]]]
-    for wrong in (types + 1, types - 1, types.float()):
+    with pytest.warns(UserWarning, match="taken for receivers"):
+        assert kernels.pack_edge_types(types).tolist() == [[[0, 1, 2], [4, 64, 128], [0, 0, 0]]]
+    for wrong in (types + 1, types - 1, types / 2):
         with pytest.raises(ValueError, match="edge types"):
-            kernels.pack_edge_types(wrong)
+            kernels.pack_edge_types(wrong, rows="receivers")
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("most", [None, 2, 6])
+def test_pygs_dense_adjacency_packs_as_its_edge_list_does(most):
+    to_dense_adj = pytest.importorskip("torch_geometric").utils.to_dense_adj
+    edge_index, edge_type = torch.tensor([[0, 1, 3, 4], [1, 2, 4, 4]]), torch.tensor([0, 7, 2, 1])
+    placing = {"batch": torch.tensor([0, 0, 0, 1, 1]), "max_num_nodes": most}
+    typed, plain = (kernels.pack_edge_index(edge_index, t, num_nodes=5, **placing) for t in (edge_type, None))
+    assert torch.equal(
+        kernels.pack_edge_types(to_dense_adj(edge_index, edge_attr=edge_type + 1, **placing), rows="senders"),
+        typed,
+    )
+    adj = to_dense_adj(edge_index, **placing)
+    assert torch.equal(kernels.pack_edge_types(adj, rows="senders"), plain)
+    assert torch.equal(kernels.pack_masks(adj[:, None], rows="senders"), plain)
+    assert torch.equal(kernels.pack_edge_types(adj.maximum(adj.mT)), plain | plain.mT)
+    with pytest.raises(ValueError, match="rows='senders' for PyG"):
+        kernels.pack_edge_types(adj)
 
 
 @pytest.mark.parametrize(("copies", "relation"), [(2, 0), (3, 0), (2, 7), (256, 0), (257, 0)])

@@ -54,17 +54,17 @@ def top(alpha, k):
 
 class SparseWhenLarge(layers.GraphAttentionLayer):
     def forward(self, h, adj):
-        return super().forward(h, adj.triu() if len(h) > 1000 else adj)
+        return layers.GraphAttentionLayer.forward(self, h, adj.triu() if len(h) > 1000 else adj)
 
 
 class SparsePastALimit(layers.GraphAttentionLayer):
     def forward(self, h, adj):
-        return super().forward(h, adj.triu() if len(h) > self.limit else adj)
+        return layers.GraphAttentionLayer.forward(self, h, adj.triu() if len(h) > self.limit else adj)
 
 
 class NoGradientToItsInput(layers.GraphAttentionLayer):
     def forward(self, h, adj):
-        return super().forward(h.detach(), adj)
+        return layers.GraphAttentionLayer.forward(self, h.detach(), adj)
 
 
 class SkipsMaskedNodes(DFGNAttention):
@@ -271,7 +271,7 @@ def test_a_registered_adapter_gives_way_to_a_method_that_is_replaced_later(monke
 
 class Configured(layers.GraphAttentionLayer):
     def forward(self, h, adj):
-        return super().forward(h, adj.T if self.config.reverse else adj)
+        return layers.GraphAttentionLayer.forward(self, h, adj.T if self.config.reverse else adj)
 
 
 def test_only_what_its_code_reads_counts_as_a_change_and_fuse_checks_it_anew():

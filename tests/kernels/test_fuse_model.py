@@ -198,14 +198,11 @@ def test_it_says_what_it_fused_and_what_it_left(caplog):
         "f-scaled": conv.RGATConv(8, 4, 3, mod="f-scaled"),
         "no adapter": conv.AGNNConv(),
         "register_adapter": conv.SuperGATConv(8, 4),
+        "passes messages": conv.GCNConv(8, 4),
+        "it passes messages": conv.GatedGraphConv(8, 1),
+        "it passes messages, but": conv.GeneralConv(8, 4),
     }
-    others = (
-        conv.GCNConv(8, 4),
-        conv.GatedGraphConv(8, 1),
-        conv.GeneralConv(8, 4),
-        nn.MultiheadAttention(8, 2),
-    )
-    model = nn.ModuleList([Renamed(8, 4), conv.GAT(8, 4, 1), *left.values(), *others])
+    model = nn.ModuleList([Renamed(8, 4), conv.GAT(8, 4, 1), *left.values(), nn.MultiheadAttention(8, 2)])
     classes = [type(layer) for layer in left.values()]
     with caplog.at_level(logging.INFO, "amgn_kernels"):
         fuse(model)
@@ -264,8 +261,16 @@ def test_the_manuals_adapter(monkeypatch, graph, caplog):
 
     class Changed(type(plain)):
         def forward(self, x, edge_index):
+            return -type(plain).forward(self, x, edge_index)
+
+    class Wrapped(type(plain)):
+        def forward(self, x, edge_index):
             return -super().forward(x, edge_index)
 
+    wrapped = fuse(Wrapped(4))
+    wrapped.load_state_dict(plain.state_dict())
+    torch.testing.assert_close(wrapped(*graph), -plain(*graph))
+    assert calls(wrapped) == [(1, 0)]
     assert type(fuse(Changed(4))) is Changed and "it has its own forward()" in caplog.text
 
 

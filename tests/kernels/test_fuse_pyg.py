@@ -91,7 +91,7 @@ def test_random_rgat_options_and_graphs(target, monkeypatch):
         st.sampled_from([None, True, False]),
     )
     def check(options, mode, decomposition, relations, skips_unused, weights):
-        monkeypatch.setattr(rgat, "_skips_unused", lambda *_: skips_unused)
+        monkeypatch.setattr(rgat, "skips_unused", lambda *_: skips_unused)
         layer = conv.RGATConv(4, 2, relations, **options, **mode, **decomposition)
         edges = (
             random_edge_index(6, 6, 30),
@@ -260,7 +260,7 @@ def test_gat_returns_the_weights_that_it_used_after_dropout():
 @pytest.mark.parametrize("name", ["GATConv", "RGATConv"])
 @pytest.mark.parametrize("skips_unused", [False, True])
 def test_a_bad_index_is_an_error(name, skips_unused, monkeypatch):
-    monkeypatch.setattr(rgat, "_skips_unused", lambda *_: skips_unused)
+    monkeypatch.setattr(rgat, "skips_unused", lambda *_: skips_unused)
     layer, call = layer_and_call(name, edges=4)
     faults = [("edge_index", (end, 1), bad) for end in (0, 1) for bad in (-1, 9)]
     for key, place, bad in faults + [("edge_type", 1, bad) for bad in (-1, 3)] * (name == "RGATConv"):

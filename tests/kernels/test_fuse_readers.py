@@ -67,7 +67,9 @@ def test_the_form_that_returns_the_given_edges_weights():
         def forward(
             self, x, edge_index, edge_type, node_type, node_feature_extra, return_attention_weights=True
         ):
-            out, (_, weights) = super().forward(x, edge_index, edge_type, node_type, node_feature_extra, True)
+            out, (_, weights) = layers.GATConvE.forward(
+                self, x, edge_index, edge_type, node_type, node_feature_extra, True
+            )
             return (out, weights[: len(edge_type)]) if return_attention_weights else out
 
     assert_same(conv_e(Explaining), CPP, *conv_e_call())
@@ -128,12 +130,14 @@ class NoGradientToScores(layers.GATConvE):
 
 class ReversedEdges(layers.GraphAttentionLayer):
     def forward(self, h, adj):
-        return super().forward(h, adj.T)
+        return layers.GraphAttentionLayer.forward(self, h, adj.T)
 
 
 class DropsItsInput(layers.GraphAttentionLayer):
     def forward(self, h, adj):
-        return super().forward(nn.functional.dropout(h, self.dropout, self.training), adj)
+        return layers.GraphAttentionLayer.forward(
+            self, nn.functional.dropout(h, self.dropout, self.training), adj
+        )
 
 
 @pytest.mark.parametrize("kind", [MeanOfMessages, NoGradientToScores, ReversedEdges, DropsItsInput])
@@ -142,3 +146,12 @@ def test_a_changed_copy_is_left_alone(kind, caplog):
     before = torch.get_rng_state(), copy.deepcopy(layer.state_dict())
     assert type(fuse(layer)) is kind and "something other than" in caplog.text
     torch.testing.assert_close((torch.get_rng_state(), layer.state_dict()), before, rtol=0, atol=0)
+
+
+def test_the_same_change_around_super_forward_is_kept_and_fused():
+    class Reversed(layers.GraphAttentionLayer):
+        def forward(self, h, adj):
+            self.seen = len(h)
+            return super().forward(h, adj.T)
+
+    assert_same(Reversed(6, 5), CPP, torch.randn(9, 6), adjacency(9))

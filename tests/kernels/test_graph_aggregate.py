@@ -131,7 +131,8 @@ def test_strides_and_small_index_types_change_no_bit(target):
 
 @reductions
 def test_cpp_gives_the_same_bits_on_any_number_of_threads(reduce, request):
-    request.addfinalizer(lambda before=torch.get_num_threads(): torch.set_num_threads(before))
+    before = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(before))
     inputs, options = aggregate_inputs(with_hubs(300, 9000), 300, 300, 24, batch=2, reduce=reduce)
     op, upstream, found = bind_aggregate(inputs, options, "cpp"), torch.randn(2, 300, 24), []
     for threads in (1, 3):

@@ -74,6 +74,39 @@ def test_every_score_with_every_edge_term(target, score, terms):
     )
 
 
+@graph_targets
+@pytest.mark.parametrize(
+    ("form", "normalize"), [("by edge", "receiver"), ("by head", "receiver"), ("by head", "sender")]
+)
+def test_edge_scale_is_learned(target, form, normalize):
+    options = {
+        "terms": "by type",
+        "extras": True,
+        "dropout": 0.3,
+        "self_loops": "replace",
+        "normalize": normalize,
+    }
+    check_graph(target, random_edge_index(7, 6, 30), 7, 6, learned_scale=form, **options)
+
+
+@pytest.mark.parametrize("terms", [None, "by type", "by features"])
+def test_a_bias_by_type_adds_to_each_edges_own(terms):
+    inputs, options = graph_inputs(random_edge_index(7, 6, 30), 7, 6, terms=terms)
+    options.pop("shared_terms", None)
+    own, table = torch.randn(30, 2), torch.randn(5, 2)
+    types = options.get("edge_type", torch.randint(5, (30,)))
+
+    def by_type(table):
+        return graph_attention(**inputs, **options | {"edge_type": types}, edge_bias=own, type_bias=table)
+
+    def by_edge(table):
+        return graph_attention(**inputs, **options, edge_bias=own + table[types])
+
+    torch.testing.assert_close(*(parity.results(op, [table], inputs["query"]) for op in (by_type, by_edge)))
+    with pytest.raises((IndexError, RuntimeError)):
+        by_type(table[:2])
+
+
 _cases = st.fixed_dictionaries(
     {
         "score": st.sampled_from(SCORES),
@@ -371,7 +404,9 @@ def test_backward_uses_the_edges_that_forward_saw():
         ({"edge_type": torch.zeros(9, dtype=torch.long)}, "rows of edge_key or edge_value"),
         ({"edge_type": torch.zeros(9), "edge_value": torch.ones(1, 2, 3)}, "edge_type must hold integers"),
         ({"edge_attr": torch.ones(9, 2), "edge_key": torch.ones(3, 2, 3)}, "edge_attr must have shape"),
-        ({"edge_scale": torch.ones(9, requires_grad=True)}, "no gradient"),
+        ({"edge_scale": torch.ones(9, 3)}, "edge_scale must have shape"),
+        ({"type_bias": torch.ones(3, 2)}, "type_bias needs edge_type"),
+        ({"edge_bias": torch.ones(3, 2), "edge_type": torch.zeros(9, dtype=torch.long)}, "as type_bias"),
         ({"edge_scale": torch.ones(9, device="meta")}, "one device"),
         ({"self_loops": True}, "self_loops must be one of"),
         ({"dropout": 1.5}, "dropout must lie"),

@@ -224,7 +224,7 @@ def test_a_fused_relational_layer_makes_half_the_launches_or_twenty(host, name, 
 
 
 def test_amgn_conv_makes_fewer_launches_than_on_pyg(host, monkeypatch):
-    """It reads its edges, so they stay on the CPU, without the checks and short cuts that only a CPU takes."""
+    """It reads its edges, so they stay on the CPU, without the checks and short cuts of a CPU."""
     cases = pytest.importorskip("bench.kernels.relational_cases")
     forms, call = cases.amgn_case(16, cases.Size(300, 6000, 6))
     forms["fused"].module.backend = "triton"

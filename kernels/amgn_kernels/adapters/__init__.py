@@ -38,8 +38,8 @@ def fuse(model: M, *, backend: str = "auto") -> M:
 
     Args:
         model: Any module. Supported layers are PyG's GATConv, GATv2Conv, TransformerConv, RGATConv,
-            DenseGATConv, HGTConv, HANConv, RGCNConv and FastRGCNConv, the GeneralizedRelationalConv of NBFNet,
-            ULTRA and GFM-RAG, the GATConvE of QA-GNN and GreaseLM, pyGAT's GraphAttentionLayer, the
+            DenseGATConv, HGTConv, HANConv, RGCNConv and FastRGCNConv, the GeneralizedRelationalConv of
+            NBFNet, ULTRA and GFM-RAG, the GATConvE of QA-GNN and GreaseLM, pyGAT's GraphAttentionLayer, the
             GATSelfAttention of DFGN and HGN, and those given to `register_adapter`.
         backend: "auto", or the name of the backend that must run.
 

@@ -1,8 +1,8 @@
 """The GeneralizedRelationalConv of NBFNet, ULTRA and GFM-RAG.
 
-It has two paths, which disagree, and each call keeps what its own path gave. Its kernel, `rspmm`, sums into the
-first row of edge_index. PyG's path, for "rotate" and for edge weights that need gradients, sums into the second.
-Both count degrees in the second.
+It has two paths, which disagree, and each call keeps what its own path gave. Its kernel, `rspmm`, sums into
+the first row of edge_index. PyG's path, for "rotate" and for edge weights that need gradients, sums into the
+second. Both count degrees in the second.
 """
 
 import builtins

@@ -33,7 +33,7 @@ def methods_of(*kinds: type) -> set[str]:
 
 
 def wraps_super(method: Any) -> bool:
-    """Whether a `forward` calls the next class's. That one can then be fused under it, whatever else it does."""
+    """Whether a `forward` calls the next class's. That one can be fused under it, whatever else it does."""
     code = getattr(inspect.unwrap(method), "__code__", None)
     return code is not None and {"super", "forward"} <= set(code.co_names)
 
@@ -62,7 +62,7 @@ def check_not_overridden(layer: nn.Module, kind: type, methods: set[str]) -> Non
     lineage = type(layer).__mro__
     for overrider in (layer, *lineage[: lineage.index(kind)]):
         for name in sorted(methods.intersection(vars(overrider))):
-            if name != "forward" or overrider is layer or not wraps_super(overrider.forward):
+            if name != "forward" or overrider is layer or not wraps_super(vars(overrider)[name]):
                 raise NotCovered(f"it has its own {name}()")
 
 

@@ -1,4 +1,4 @@
-"""Layers with a matrix for each relation project each "pair" of a node and a relation once, and not each edge."""
+"""Layers with a matrix for each relation project each "pair" of a node and a relation, not each edge."""
 
 import math
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""PyG's RGCNConv and FastRGCNConv. Senders are averaged for each receiver and relation, and then projected."""
+"""PyG's RGCNConv and FastRGCNConv. Senders are averaged by receiver and relation, and then projected."""
 
 import sys
 from typing import Any
@@ -58,7 +58,7 @@ def _from_features(
 
 
 def _from_identities(weight: Tensor, ends: Tensor, relation: Tensor, how: str, backend: str) -> Tensor:
-    """The same for nodes that have no features, where a message is the sender's row of its relation's matrix."""
+    """The same for nodes with no features, where a message is the sender's row of its relation's matrix."""
     relations, nodes, _ = weight.shape
     sender, receiver = checked_indices(ends.flatten(), nodes).view_as(ends)
     shares = None

@@ -10,7 +10,7 @@ _MESSAGE_STEPS = ("message", "edge_update")
 
 
 def passes_messages(layer: nn.Module) -> bool:
-    """Whether it is built on PyG's or TorchDrug's base class, or is a dense convolution of PyG's or one of DGL's."""
+    """Whether it is built on PyG's or TorchDrug's base class, or is a convolution of PyG's or DGL's."""
     return any(
         kind.__name__.startswith("MessagePassing")
         or _LIBRARY_LAYER.match(f"{kind.__module__}.{kind.__name__}")

@@ -233,7 +233,8 @@ class RelationAttention(nn.Module):
         super().__init__()
         if not 1 <= num_relations <= MAX_RELATIONS:
             raise ValueError(
-                f"num_relations must lie in 1..{MAX_RELATIONS}, got {num_relations}. For more, use graph_attention."
+                f"num_relations must lie in 1..{MAX_RELATIONS}, got {num_relations}. "
+                "For more, use graph_attention."
             )
         self.normalize, self.negative_slope, self.dropout, self.backend = (
             normalize,

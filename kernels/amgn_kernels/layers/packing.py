@@ -92,7 +92,7 @@ def pack_edge_index(
         edge_index: (2, E), senders then receivers.
         edge_type: (E,) relations from 0 to 7. By default all are 0.
         batch: (num_nodes,), each node's graph, sorted. By default there is one graph.
-        max_num_nodes: N, which by default is the largest graph's size. As in PyG, a graph loses its later nodes.
+        max_num_nodes: N, by default the largest graph's size. As in PyG, a graph loses any later nodes.
 
     Returns:
         (B, N, N) uint8, with the nodes placed as `torch_geometric.utils.to_dense_batch` places them.

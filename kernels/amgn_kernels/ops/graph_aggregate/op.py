@@ -44,8 +44,8 @@ def graph_aggregate(
         backend: "auto", "triton", "cpp" or "reference".
 
     Returns:
-        (receivers, width) or (batch, receivers, width), in the dtype of `value` or of autocast. A node with no
-        incoming edge gets zeros.
+        (receivers, width) or (batch, receivers, width), in the dtype of `value` or of autocast. A node with
+        no incoming edge gets zeros.
     """
     if message not in ("mul", "add"):
         raise ValueError(f"message must be 'mul' or 'add', got {message!r}")

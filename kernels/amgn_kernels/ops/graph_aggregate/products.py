@@ -1,4 +1,4 @@
-"""The dot product of the rows at each edge's two ends. It is an edge weight's gradient, so the same passes serve."""
+"""The dot product of the rows at each edge's two ends. An edge weight's gradient is the same pass."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ class _EdgeProducts(torch.autograd.Function):
         if needs_reference(grad):
             grads = reference_gradients(
                 "hop_update",
-                lambda *rows: [_reference(*rows, passes.edges.ends)],
+                lambda one, other: [_reference(one, other, passes.edges.ends)],
                 (first, second),
                 wanted,
                 [grad],
@@ -46,7 +46,7 @@ class _EdgeProducts(torch.autograd.Function):
 
 
 def edge_products(first: Tensor, second: Tensor, ends: Tensor, backend: str) -> Tensor:
-    """first[ends[0]] . second[ends[1]] in at least float32, for (rows, width) tensors, on a chosen backend."""
+    """first[ends[0]] . second[ends[1]] in at least float32, of (rows, width) tensors, on a chosen backend."""
     if backend == "reference" or is_traced(first) or not serves(backend, "graph_aggregate"):
         return _reference(first, second, ends)
     return _EdgeProducts.apply(first, second, ends, backend)

@@ -75,7 +75,7 @@ def range_error(name: str, indices: Tensor, count: int) -> IndexError | None:
 def edges_on(
     module: Any, edge_index: Tensor, counts: tuple[int, int, int], packed: Tensor | None = None
 ) -> Any:
-    """The sorted edges that a backend's `module` takes, given the numbers of senders, receivers and added loops."""
+    """The sorted edges that a backend's `module` takes, given the counts of senders, receivers and loops."""
     if packed is not None:
         return module.PackedEdges(packed, edge_index, *counts)
     return sorted_edges(getattr(module, "Edges", CheckedEdges), edge_index, *counts)

@@ -77,8 +77,8 @@ def update_rows(
 ) -> tuple[Tensor, list[Tensor]]:
     """Apply each update in turn. Sharing the edges out among them waits for a GPU.
 
-    Only rows that have an edge are read, and only those that receive are projected. No tensor has a row for each
-    node and relation, so the cost does not grow with the number of relations.
+    Only rows that have an edge are read, and only those that receive are projected. No tensor has a row for
+    each node and relation, so the cost does not grow with the number of relations.
 
     Args:
         rows: (nodes, D).

@@ -1,4 +1,4 @@
-"""A hop over an edge list on the C++ backend, with one call for each update. The struct mirrors csrc/graph_abi.h."""
+"""A hop over an edge list in C++, with one call for each update. The struct mirrors csrc/graph_abi.h."""
 
 from array import array
 from collections.abc import Sequence
@@ -40,8 +40,8 @@ def _run(way: str, edges: Sequence[Tensor], update: Update, x: Tensor, *buffers:
 def hop_forward(
     x: Tensor, edges: Sequence[Tensor], updates: Sequence[Update], training: bool
 ) -> tuple[Tensor, list[Tensor]]:
-    """The result, and in `training` three tensors for each update. `edges` are contiguous int64, and `x` float32."""
-    x, saved = x.contiguous(), []
+    """The result, and in `training` three tensors an update. `edges` are contiguous int64, and `x` float32."""
+    x, saved = x.contiguous(), list[Tensor]()
     for update in updates:
         own = x, x.new_empty((2, *x.shape)), x.new_empty(edges[0].shape)
         x = x.new_empty(x.shape)
