@@ -9,10 +9,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from amgn_kernels import parity
+from amgn_kernels import backends, parity
+from amgn_kernels.runtime.torch_private import COMPILER_TRACES
 
 FUSED = ["cpp-portable", "cpp-avx2", "cpp-avx512", "triton", "cuda"]
 
+HAS_TRITON = backends.missing_triton() is None  # The oldest releases of torch come with too old a one.
+
+needs_tracing = pytest.mark.skipif(not COMPILER_TRACES, reason="this torch.compile runs our code eagerly")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 

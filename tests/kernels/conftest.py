@@ -9,7 +9,9 @@ import torch
 
 from amgn_kernels import backends
 from amgn_kernels.backends import cpp, cuda
-from tests.kernels.cases import FUSED, Target, host_build_command
+from tests.kernels.cases import FUSED, HAS_TRITON, Target, host_build_command
+
+collect_ignore = [] if HAS_TRITON else ["test_launches.py", "test_triton.py"]
 
 
 @pytest.fixture(params=FUSED)
@@ -24,6 +26,8 @@ def target(backend_name, request):
     device = torch.device("cuda", 0) if name != "cpp" and torch.cuda.is_available() else torch.device("cpu")
     if name == "cuda" and device.type == "cpu":
         request.getfixturevalue("cuda_on_host")
+    if name == "triton" and not HAS_TRITON:
+        pytest.skip("needs Triton 3.6")
     with ExitStack() as stack:
         if instruction_set:
             if instruction_set not in cpp.instruction_sets():
@@ -63,7 +67,7 @@ def cuda_on_host(host_library, monkeypatch):
 @pytest.fixture(scope="session", autouse=True)
 def _quicker_interpreter():
     """The interpreter patches all of Triton's language anew for each call of a device function."""
-    if os.environ.get("TRITON_INTERPRET") != "1":
+    if os.environ.get("TRITON_INTERPRET") != "1" or not HAS_TRITON:
         yield
         return
     from triton.runtime.interpreter import InterpretedFunction

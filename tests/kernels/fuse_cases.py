@@ -12,6 +12,7 @@ from amgn_kernels.ops.graph_aggregate import autograd as aggregate_autograd
 from amgn_kernels.ops.graph_attention import autograd
 from amgn_kernels.ops.hop import edge_list_cpp
 from amgn_kernels.ops.relation_attention import op
+from amgn_kernels.runtime.torch_private import COMPILER_TRACES
 
 
 def randomize(layer):
@@ -68,7 +69,7 @@ def assert_same(layer, target, *args, compiler=None, **kwargs):
     args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to(target.device), (args, kwargs))
     expected = outcome(copy.deepcopy(layer).double(), *args, **kwargs)
     fused = fuse(copy.deepcopy(layer), backend=target.name)
-    run = compiler and torch.compile(fused, backend=compiler, fullgraph=True)
+    run = compiler and torch.compile(fused, backend=compiler, fullgraph=COMPILER_TRACES)
     with pytest.MonkeyPatch.context() as patch:
         spy = KernelSpy(patch)
         found = outcome(fused, *args, run=run, **kwargs)

@@ -15,6 +15,8 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from amgn_kernels import NotCovered, adapters, fuse, fusion_report, register_adapter, unfuse
+from amgn_kernels.runtime.torch_private import COMPILER_TRACES
+from tests.kernels.cases import needs_tracing
 from tests.kernels.fuse_cases import calls, outcome
 from tests.kernels.graph_cases import random_edge_index
 
@@ -84,7 +86,10 @@ USES = {
     "jacrev": (lambda m, x, e: torch.func.jacrev(m)(x, e), "torch.func"),
     "vmap": (lambda m, x, e: torch.func.vmap(m, (0, None))(torch.stack([x, -x]), e), "torch.func"),
     "forward mode": (forward_mode, "forward-mode"),
-    "export": (lambda m, x, e: torch.export.export(m, (x, e)).module()(-x, e.flip(0)), "exported"),
+    "export": (
+        lambda m, x, e: torch.export.export(m, (x, e), strict=False).module()(-x, e.flip(0)),
+        "exported",
+    ),
     "trace": (lambda m, x, e: torch.jit.trace(m, (x, e), check_trace=False)(-x, e.flip(0)), "traced"),
     "explainer": (explained, "explained"),
     "float64": (lambda m, x, e: m.double()(x.double(), e), "float64"),
@@ -129,9 +134,10 @@ def test_a_second_derivative_of_a_dense_layer():
     assert calls(fused) == [(1, 0)]
 
 
+@needs_tracing
 def test_inductor_compiles_one_graph_for_changing_sizes(models):
     torch.compiler.reset()
-    compiled = torch.compile(models[1], fullgraph=True, dynamic=True)
+    compiled = torch.compile(models[1], fullgraph=COMPILER_TRACES, dynamic=True)
     traced = []
     for nodes, edges in ((7, 20), (11, 35)):
         graph = torch.randn(nodes, 4), random_edge_index(nodes, nodes, edges)
@@ -147,7 +153,7 @@ def test_a_compiled_call_that_is_not_covered_says_so(graph, caplog):
     layer, x = conv.TransformerConv(4, 3).double(), graph[0].double()
     expected = layer(x, graph[1])
     torch.testing.assert_close(
-        torch.compile(fuse(layer), backend="eager", fullgraph=True)(x, graph[1]), expected
+        torch.compile(fuse(layer), backend="eager", fullgraph=COMPILER_TRACES)(x, graph[1]), expected
     )
     assert [record.message for record in caplog.records if record.name == "amgn_kernels"] == [
         "the model (TransformerConv) ran its original code: no fused backend runs torch.float64 on cpu"

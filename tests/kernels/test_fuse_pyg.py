@@ -131,6 +131,7 @@ def test_dense_gat_declines_where_its_own_products_are_faster(heads):
     assert calls(layer) == [(0, 1) if heads == 1 else (1, 0)]
 
 
+@needs_tracing
 def test_compiled_rgat_declines_a_graph_whose_pairs_would_outgrow_the_original():
     torch.compiler.reset()
     layer, call = layer_and_call("RGATConv", nodes=6000, edges=10)

@@ -9,6 +9,7 @@ from amgn_kernels.ops.graph_aggregate.arguments import REDUCTIONS, AggregateOpti
 from amgn_kernels.ops.graph_aggregate.autograd import aggregate_op
 from amgn_kernels.ops.graph_attention.operator import sort_op
 from amgn_kernels.runtime import fallback
+from amgn_kernels.runtime.torch_private import COMPILER_TRACES
 from tests.kernels.cases import examples, needs_gpu
 from tests.kernels.graph_cases import (
     aggregate_inputs,
@@ -230,7 +231,7 @@ class TestWithTorch:
             return graph_aggregate(value * 2, edge_index, **given, reduce="mean", backend=target.name).sin()
 
         compiler = "inductor" if target.device.type == "cuda" else "aot_eager"
-        compiled = torch.compile(run, fullgraph=True, dynamic=True, backend=compiler)
+        compiled = torch.compile(run, fullgraph=COMPILER_TRACES, dynamic=True, backend=compiler)
         for nodes, edges in ((5, 12), (7, 17)):
             leaves = [torch.randn(shape, device=target.device) for shape in ((nodes, 3), (4, 3), edges)]
             rest = (

@@ -14,7 +14,8 @@ from amgn_kernels.ops.graph_attention.arguments import GraphOptions, Operands
 from amgn_kernels.ops.graph_attention.autograd import gradient_targets
 from amgn_kernels.ops.graph_attention.operator import attention_op, sort_op
 from amgn_kernels.runtime import fallback
-from tests.kernels.cases import needs_gpu
+from amgn_kernels.runtime.torch_private import COMPILER_TRACES
+from tests.kernels.cases import HAS_TRITON, needs_gpu
 from tests.kernels.graph_cases import bind, graph_inputs, main_targets, random_edge_index
 
 
@@ -70,7 +71,7 @@ def test_it_compiles_as_one_graph_for_changing_sizes(target):
 
     compiled = torch.compile(
         attend,
-        fullgraph=True,
+        fullgraph=COMPILER_TRACES,
         dynamic=True,
         backend="inductor" if target.device.type == "cuda" else "aot_eager",
     )
@@ -115,6 +116,8 @@ def test_second_derivatives_and_transforms_take_the_reference_and_say_so(shared,
 
 @pytest.fixture(scope="module")
 def compiled():
+    if not HAS_TRITON:
+        pytest.skip("needs Triton 3.6")
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernels.compile_graph_ahead"]
     done = subprocess.run(

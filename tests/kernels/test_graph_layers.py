@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from amgn_kernels.ops.graph_attention.adjacency import ListedAdjacency
 from amgn_kernels.ops.projection import cpp as native
 from amgn_kernels.ops.projection import op as projection
+from amgn_kernels.runtime.torch_private import COMPILER_TRACES
 
 cpp_targets = pytest.mark.parametrize("backend_name", ["cpp-portable", "cpp-avx2", "cpp-avx512"])
 
@@ -72,7 +73,7 @@ def test_project_runs_the_kernel_on_many_rows(use, monkeypatch):
     project = projection.project
     if use == "compiled":
         monkeypatch.delattr(torch.Tensor, "new_empty")  # Tracing must see torch's own, not the poisoned one.
-        project = torch.compile(project, backend="aot_eager", fullgraph=True)
+        project = torch.compile(project, backend="aot_eager", fullgraph=COMPILER_TRACES)
     arguments = x, weights, [bias, None], use == "second derivative"
     assert_near(outcome(project, *arguments), outcome(linears, *arguments))
     assert called == ["amgn_project_forward", "amgn_project_backward"]

@@ -7,12 +7,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from amgn_kernels import MAX_NODES, GroupUpdate, HopUpdate, hop_update, parity
-from amgn_kernels.backends.triton import tiles
 from amgn_kernels.ops.hop import cpp as hop_cpp
 from amgn_kernels.ops.hop import op as hop_op
-from amgn_kernels.ops.hop import triton as triton_hop
 from amgn_kernels.runtime import fallback
-from tests.kernels.cases import FUSED, Target, check_hop, check_padding, hop_inputs, random_edges
+from amgn_kernels.runtime.torch_private import COMPILER_TRACES
+from tests.kernels.cases import (
+    FUSED,
+    HAS_TRITON,
+    Target,
+    check_hop,
+    check_padding,
+    hop_inputs,
+    needs_tracing,
+    random_edges,
+)
 from tests.kernels.fuse_cases import KernelSpy
 
 PAPER = (0, 1), (2, 3), (4, 5)
@@ -21,8 +29,11 @@ PAPER = (0, 1), (2, 3), (4, 5)
 @pytest.fixture(params=[*FUSED, "triton-per-graph"])
 def backend_name(request, monkeypatch):
     """Triton comes twice. The second time it has a program for each graph, whatever the batch."""
-    if request.param != "triton-per-graph":
-        return request.param
+    if request.param != "triton-per-graph" or not HAS_TRITON:
+        return request.param.removesuffix("-per-graph")
+
+    from amgn_kernels.backends.triton import tiles
+    from amgn_kernels.ops.hop import triton as triton_hop
 
     def tile_for(kernel, features, graphs, nodes):
         if kernel != "forward" or nodes > 128:
@@ -110,6 +121,7 @@ class TestOnTheEdgeList:
         check_hop(target, random_edges(1, past_the_limit, 0), 3, [(0,), (1,)])
 
 
+@needs_tracing
 def test_past_the_node_limit_a_compiled_hop_is_one_graph_and_says_that_it_is_slow(
     past_the_limit, caplog, monkeypatch
 ):
@@ -118,7 +130,9 @@ def test_past_the_node_limit_a_compiled_hop_is_one_graph_and_says_that_it_is_slo
     torch.compiler.reset()
     edges = random_edges(1, past_the_limit, 0.1)
     op, inputs = parity.bind_hop(edges, PAPER[:1]), hop_inputs(edges, 4, PAPER[:1])
-    torch.testing.assert_close(torch.compile(op, backend="eager", fullgraph=True)(*inputs), op(*inputs))
+    torch.testing.assert_close(
+        torch.compile(op, backend="eager", fullgraph=COMPILER_TRACES)(*inputs), op(*inputs)
+    )
     assert "past 6 nodes" in caplog.text
 
 

@@ -8,6 +8,7 @@ from amgn_kernels.ops.hop.op import forward_op
 from amgn_kernels.ops.relation_attention.arguments import Options
 from amgn_kernels.ops.relation_attention.op import attention_op
 from amgn_kernels.runtime import fallback
+from amgn_kernels.runtime.torch_private import COMPILER_TRACES
 from tests.kernels.cases import attention_inputs, hop_inputs, random_edges, update_inputs
 
 pytestmark = pytest.mark.parametrize("backend_name", ["cpp", "triton", "cuda"])
@@ -68,7 +69,9 @@ def test_compiles_as_one_graph_for_changing_sizes(target):
     torch.compiler.reset()
     model = Both("auto" if target.name == "cpp" else target.name).to(target.device)
     stands_in = target.name != "cpp" and target.device.type == "cpu"
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager" if stands_in else "inductor")
+    compiled = torch.compile(
+        model, fullgraph=COMPILER_TRACES, backend="aot_eager" if stands_in else "inductor"
+    )
     for graphs, count in ((2, 7), (3, 9)):
         nodes, edges, _, _ = update_inputs(random_edges(graphs, count, 0.2), 7, 2, device=target.device)
         found = []

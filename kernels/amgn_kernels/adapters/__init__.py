@@ -19,7 +19,7 @@ from amgn_kernels.adapters.report import Calls, FusionReport, LayerReport, log
 from amgn_kernels.adapters.settings import SETTINGS, check_unchanged, remember, watched_names
 from amgn_kernels.adapters.unrecognised import looks_like_attention, passes_messages
 from amgn_kernels.backends import check_name
-from amgn_kernels.runtime.torch_private import is_transformed
+from amgn_kernels.runtime.torch_private import entry_point, is_exporting, is_transformed
 
 __all__ = ["NotCovered", "fuse", "fusion_report", "register_adapter", "unfuse"]
 
@@ -179,15 +179,9 @@ def _watched(layer: nn.Module) -> set[str] | None:
     return family and watched_names(layer, family)
 
 
-@torch.compiler.assume_constant_result
-def _is_exporting() -> bool:
-    """Asked outside the trace, within which torch 2.11 says yes under torch.compile too."""
-    return torch.compiler.is_exporting()
-
-
 def _check_context(layer: Any) -> None:
     """A saved graph should run without this package, and the kernels have no rules for torch.func."""
-    if _is_exporting() or torch.jit.is_tracing():
+    if is_exporting() or torch.jit.is_tracing():
         raise NotCovered("it is being exported or traced")
     if is_transformed():
         raise NotCovered("it is under torch.func or forward-mode differentiation")
@@ -233,7 +227,7 @@ def _fused_class(base: Any, fused_forward: Forward, backend: str, core: Any) -> 
     # torch.compile limits the recompilations of each code object, so classes must not share one.
     forward.__code__ = forward.__code__.replace(co_name=f"fused_{base.__name__}")
     # PyG finds its generated code by a class's module and name.
-    inner = {"forward": wraps(core.forward)(forward), "__module__": core.__module__}
+    inner = {"forward": wraps(core.forward)(entry_point(forward)), "__module__": core.__module__}
     members = {
         "unfused_class": base,
         "fused_core": core,

@@ -77,19 +77,23 @@ def check_name(name: str) -> None:
         raise ValueError(f"backend must be 'auto' or one of {tuple(BACKENDS)}, got {name!r}")
 
 
+def missing_triton() -> str | None:
+    """Why Triton's kernels cannot be imported, or None if they can."""
+    if importlib.util.find_spec("triton") is None:
+        return "triton is not installed"
+    version = importlib.import_module("triton").__version__
+    if tuple(map(int, version.split(".")[:2])) < (3, 6):
+        return f"it needs Triton 3.6 or later, and this is {version}"
+    return None
+
+
 def refusal(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the backend cannot run here, or None if it can."""
     if name == "reference":
         return None
     if dtype not in DTYPES:
         return f"it takes float32, float16 and bfloat16, not {dtype}"
-    if name == "triton":
-        if importlib.util.find_spec("triton") is None:
-            return "triton is not installed"
-        version = importlib.import_module("triton").__version__
-        if tuple(map(int, version.split(".")[:2])) < (3, 6):
-            return f"it needs Triton 3.6 or later, which torch has from 2.10, and this is {version}"
-    return load(name).refusal(device, dtype)
+    return (name == "triton" and missing_triton()) or load(name).refusal(device, dtype)
 
 
 @cache

@@ -16,6 +16,7 @@ from amgn_kernels.ops.hop.reference import node_scores
 from amgn_kernels.ops.relation_attention.arguments import Options
 from amgn_kernels.ops.relation_attention.op import attention_weights, relation_attention
 from amgn_kernels.runtime.arguments import cast, check_shape, common_device, compute_dtype
+from amgn_kernels.runtime.torch_private import entry_point
 
 
 def _uniform(*shape: int) -> nn.Parameter:
@@ -166,6 +167,7 @@ class AMGNConv(nn.Module):
                 raise ValueError(f"group {name!r} must hold different relations from 0 up, got {group}")
             self.add_module(str(name), GroupWeights(channels, relations, project))
 
+    @entry_point
     def forward(
         self, x: Tensor, edge_index: Tensor, edge_type: Tensor, return_attention_weights: bool = False
     ) -> Any:

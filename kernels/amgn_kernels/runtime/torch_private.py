@@ -1,12 +1,29 @@
-"""Every use of torch's private functions, so that a new release of torch breaks only this file."""
+"""Every use of torch's private functions and every branch on its release, so that only this file breaks."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map_only
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+COMPILER_TRACES = torch.__version__ >= "2.11"  # Each older compiler fails on some of this package's Python.
+
+
+def entry_point(function: F) -> F:
+    """Marks what users' code calls. An older torch.compile ends its graph there, and runs it eagerly."""
+    return function if COMPILER_TRACES else torch.compiler.disable(function)
+
+
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Asked outside the trace, within which torch 2.11 says yes under torch.compile too."""
+    if hasattr(torch.compiler, "is_exporting"):
+        return torch.compiler.is_exporting()
+    return torch.compiler._is_compiling_flag  # Until torch had that function, only an export set this.
 
 
 def is_traced(tensor: Tensor) -> bool:

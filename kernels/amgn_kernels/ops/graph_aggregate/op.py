@@ -12,9 +12,10 @@ from amgn_kernels.ops.graph_attention.checks import check_edge_index, check_edge
 from amgn_kernels.ops.graph_attention.op import backend_for_call
 from amgn_kernels.ops.graph_attention.operator import sort_op
 from amgn_kernels.runtime.arguments import cast, check_shape, common_device, compute_dtype, no_autocast
-from amgn_kernels.runtime.torch_private import is_traced
+from amgn_kernels.runtime.torch_private import entry_point, is_traced
 
 
+@entry_point
 def graph_aggregate(
     value: Tensor,
     edge_index: Tensor,

@@ -28,12 +28,13 @@ from amgn_kernels.ops.graph_attention.checks import check_edge_type, check_opera
 from amgn_kernels.ops.graph_attention.operator import attention_op, sort_op
 from amgn_kernels.runtime.arguments import cast, check_shape, compute_dtype, no_autocast
 from amgn_kernels.runtime.fallback import warn_once
-from amgn_kernels.runtime.torch_private import is_traced, is_transformed
+from amgn_kernels.runtime.torch_private import entry_point, is_traced, is_transformed
 
 Normalize = Literal["receiver", "sender"]
 Score = Literal["additive", "gatv2", "dot"]
 
 
+@entry_point
 def graph_attention(
     query: Tensor,
     key: Tensor,

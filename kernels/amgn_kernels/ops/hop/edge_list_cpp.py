@@ -40,7 +40,7 @@ def _run(way: str, edges: Sequence[Tensor], update: Update, x: Tensor, *buffers:
 def hop_forward(
     x: Tensor, edges: Sequence[Tensor], updates: Sequence[Update], training: bool
 ) -> tuple[Tensor, list[Tensor]]:
-    """The result, and in `training` three tensors an update. `edges` are contiguous int64, and `x` float32."""
+    """The result, and in `training` three tensors an update. `edges` are contiguous int64, `x` float32."""
     x, saved = x.contiguous(), list[Tensor]()
     for update in updates:
         own = x, x.new_empty((2, *x.shape)), x.new_empty(edges[0].shape)

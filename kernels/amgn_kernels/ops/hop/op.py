@@ -24,9 +24,10 @@ from amgn_kernels.runtime.arguments import (
 )
 from amgn_kernels.runtime.fallback import needs_reference, reference_gradients, warn_once
 from amgn_kernels.runtime.library import define
-from amgn_kernels.runtime.torch_private import is_traced
+from amgn_kernels.runtime.torch_private import entry_point, is_traced
 
 
+@entry_point
 def hop_update(
     nodes: Tensor,
     edges: Tensor,

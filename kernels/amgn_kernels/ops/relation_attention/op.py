@@ -18,13 +18,14 @@ from amgn_kernels.ops.relation_attention.buffers import new_attention_grads, new
 from amgn_kernels.runtime.arguments import cast, check_shape, common_device, compute_dtype, no_autocast
 from amgn_kernels.runtime.fallback import needs_reference, reference_gradients
 from amgn_kernels.runtime.library import define
-from amgn_kernels.runtime.torch_private import is_traced, is_transformed
+from amgn_kernels.runtime.torch_private import entry_point, is_traced, is_transformed
 
 _OP = "relation_attention"
 _OPTIONS = "int[] relations, float slope, bool by_sender, float dropout, str backend"
 _ATTENTION = "Tensor receiver_score, Tensor sender_score, Tensor values, Tensor edges, Tensor? seed"
 
 
+@entry_point
 def relation_attention(
     receiver_score: Tensor,
     sender_score: Tensor,
@@ -105,6 +106,7 @@ def _as_edge_list(
     return attend(operands, edge_index, listed, backend)[0].view(graphs, count, heads, -1).transpose(1, 2)
 
 
+@entry_point
 def attention_weights(
     receiver_score: Tensor,
     sender_score: Tensor,
