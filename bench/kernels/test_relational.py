@@ -22,6 +22,8 @@ from bench.kernels.layer_tables import MODES, Comparison, comparisons
 
 pytest.importorskip("torch_geometric")
 
+from torch_geometric.nn.models import GAT
+
 from bench.kernels import relational_cases as cases
 from bench.kernels.relational_cases import Case, Size
 from bench.kernels.relational_layers import HGT, BellmanFord
@@ -111,15 +113,18 @@ def _time_steps(
     point: dict[str, Any],
     target: float,
 ) -> None:
-    """Whole steps under Adam, once the loss and all gradients agree."""
+    """Whole steps under Adam, once the loss and all gradients agree without dropout."""
     models = {"fused": fuse(copy.deepcopy(model.to(DEVICE))), "eager": model}
 
     def gradients(own: nn.Module) -> list[Tensor]:
-        value = loss(own)
+        value = loss(own.eval())
         return [value.detach(), *torch.autograd.grad(value, list(own.parameters()), materialize_grads=True)]
 
     error = relative_error(*map(gradients, models.values()))
     assert error < TOLERANCE and not any(layer.reasons for layer in fusion_report(models["fused"]))
+
+    for own in models.values():
+        own.train()
 
     def step(own: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         optimizer.zero_grad()
@@ -171,3 +176,26 @@ def test_a_step_of_hgt(results: Results, sizes: list[Size]) -> None:
 
         model = HGT((list(cases.NODE_TYPES), cases.EDGE_TYPES))
         _time_steps(results, model, loss, _point("step", "HGT", "two layers", size), 3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "widths", "heads"),
+    [
+        ("two layers, as on Cora", Size(2_708, 10_556, 1), (1433, 64, 2, 7), 8),
+        ("four layers, 1,024 wide", Size(200, 600, 1), (1024, 1024, 4, 1024), 4),
+    ],
+)
+def test_a_step_of_a_plain_gat(
+    results: Results, rehearse: bool, shape: str, size: Size, widths: tuple[int, ...], heads: int
+) -> None:
+    """Linear layers and dropout are most of these, so they show the least that `fuse` does."""
+    size, widths = (_REHEARSED, (8, 8, 2, 8)) if rehearse else (size, widths)
+    x, edge_index = torch.randn(size.nodes, widths[0], device=DEVICE), size.graph().edge_index.to(DEVICE)
+    labels = torch.randint(widths[3], (size.nodes,), device=DEVICE)
+
+    def loss(model: nn.Module) -> Tensor:
+        return F.cross_entropy(model(F.dropout(x, 0.6, model.training), edge_index), labels)
+
+    _time_steps(
+        results, GAT(*widths, heads=heads, dropout=0.6), loss, _point("step", "GAT", shape, size), 0.95
+    )

@@ -38,11 +38,9 @@ def install(run, folder, fragment=""):
     return site
 
 
-def test_the_kernels_run_with_only_torch_and_triton(run, tmp_path):
-    whole, alone = (
-        tomllib.loads((ROOT / f / "pyproject.toml").read_text())["project"] for f in (".", "kernels")
-    )
-    assert alone["version"] == amgn.__version__ and alone["dependencies"] == whole["dependencies"][:2]
+def test_the_kernels_run_with_only_torch(run, tmp_path):
+    alone = tomllib.loads((ROOT / "kernels/pyproject.toml").read_text())["project"]
+    assert alone["version"] == amgn.__version__ and alone["dependencies"] == ["torch>=2.5"]
     site = install(run, tmp_path, "#subdirectory=kernels")
     assert {path.name for path in site.iterdir()} == {
         "amgn_kernels",

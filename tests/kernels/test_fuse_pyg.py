@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from amgn_kernels import fuse
 from amgn_kernels.adapters import rgat
-from tests.kernels.cases import Target, examples
+from tests.kernels.cases import Target, examples, needs_tracing
 from tests.kernels.fuse_cases import assert_same, calls, outcome, randomize
 from tests.kernels.graph_cases import main_targets, random_edge_index
 
