@@ -125,12 +125,13 @@ struct GraphAggregate {
 // One update of a hop over an edge list. The backward pass reads what the forward pass left in the `saved` buffers.
 struct EdgeUpdate {
   const int64_t *edge_index, *edge_type;  // (2, edges) and (edges,)
-  const int32_t* places;                  // (types,): each relation's place in the group, or -1
+  const int32_t* places;                  // (types + 1,): each relation's place in the group, or -1, as the last is
   int64_t nodes, edges, dim, types, relations;
   double slope;
   const float *x, *score, *proj;  // (nodes, dim), (relations, 2, dim) and (dim, dim)
   float* saved_rows;              // (2, nodes, dim): each receiver's mean of its senders, and its projection
   float* saved_scalars;           // (2, edges): the score and the weight of each edge of the group
+  int32_t* saved_indices;         // (5 + 3 nodes + 6 edges,): the group's edges, sorted
   float* out;                     // (nodes, dim). Going backward, it holds out's gradient, and is left holding x's.
   float *grad_score, *grad_proj;
   int64_t failed;  // The result: an index is out of range, and nothing was written.

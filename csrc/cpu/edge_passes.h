@@ -195,10 +195,12 @@ struct SlotRun {
   int64_t column = slots->column;
 };
 
-// Calls body(SlotRun) on runs that cover a row.
-template <bool Whole, class Body>
+// Calls body(SlotRun) on runs that cover a row. `Long` ones suit a body that keeps one vector for each slot.
+template <bool Whole, bool Long = false, class Body>
 inline void each_slot_run(const Heads& heads, Body body) {
   const Slot *slot = heads.slots.data(), *end = slot + heads.slots.size();
+  if constexpr (Long)
+    for (; end - slot >= 8; slot += 8) body(SlotRun<8, Whole>{slot});
   for (; end - slot >= 4; slot += 4) body(SlotRun<4, Whole>{slot});
   if (end - slot >= 2) body(SlotRun<2, Whole>{slot}), slot += 2;
   if (end - slot) body(SlotRun<1, Whole>{slot});

@@ -8,42 +8,46 @@ void require(int status) {
   if (status) throw std::bad_alloc();
 }
 
-// Edges grouped by one end, in memory of their own.
-struct Sorted {
-  Sorted(const int32_t* node, const int32_t* other, int64_t nodes, int64_t edges, int threads)
-      : starts(nodes + 1), order(edges), grouping{node, other, starts, order, nodes, edges} {
-    require(amgn_group_edges(&grouping, threads));
+// The group's edges, laid out in `saved_indices`. Slots number the nodes that receive.
+struct GroupEdges {
+  explicit GroupEdges(const EdgeUpdate& a) : count(a.saved_indices[0]), slots(a.saved_indices[1]) {
+    int32_t* next = a.saved_indices + 2;
+    for (int32_t** of_node : {&slot_of, &node_of, &starts}) *of_node = std::exchange(next, next + a.nodes + 1);
+    for (int32_t** of_edge : {&sender, &receiver, &place, &slot}) *of_edge = std::exchange(next, next + a.edges);
+    order = reinterpret_cast<Neighbor*>(next);
   }
 
-  const Buffer<int32_t> starts;
-  const Buffer<Neighbor> order;
-  const Grouping grouping;
-};
+  Grouping by_slot() const { return {slot, sender, starts, order, slots, count}; }
 
-// The group's edges. Listing them again for the backward pass costs less than keeping them.
-struct GroupEdges {
-  explicit GroupEdges(const EdgeUpdate& a)
-      : sender(a.edges), receiver(a.edges), place(a.edges), slot(a.edges), slot_of(a.nodes), node_of(a.nodes + 1) {
+  // Fills them in. Returns whether every index was in range.
+  bool list(const EdgeUpdate a, int threads) const {
+    int64_t kept = 0, used = 0;
+    bool valid = true;
     for (int64_t e = 0; e < a.edges; ++e) {
       const int64_t from = a.edge_index[e], to = a.edge_index[a.edges + e], type = a.edge_type[e];
       valid &= (uint64_t(from) < uint64_t(a.nodes)) & (uint64_t(to) < uint64_t(a.nodes)) & (type >= 0);
-      sender[count] = from, receiver[count] = to, place[count] = uint64_t(type) < uint64_t(a.types) ? a.places[type] : -1;
-      count += place[count] >= 0;
+      const int32_t at = a.places[std::min<uint64_t>(type, a.types)];
+      sender[kept] = from, receiver[kept] = to, place[kept] = at;
+      kept += at >= 0;
     }
-    if (!valid) return;
-    for (int64_t e = 0; e < count; ++e) slot_of[receiver[e]] = 1;
+    if (!valid) return false;
+    std::fill_n(slot_of, a.nodes, 0);
+    for (int64_t e = 0; e < kept; ++e) slot_of[receiver[e]] = 1;
     for (int64_t n = 0; n < a.nodes; ++n) {
       const int32_t receives = slot_of[n];
-      node_of[slots] = n, slot_of[n] = receives ? slots : -1;
-      slots += receives;
+      node_of[used] = n, slot_of[n] = (used + 1) * receives - 1;
+      used += receives;
     }
-    for (int64_t e = 0; e < count; ++e) slot[e] = slot_of[receiver[e]];
+    for (int64_t e = 0; e < kept; ++e) slot[e] = slot_of[receiver[e]];
+    count = kept, slots = used;
+    const Grouping grouping = by_slot();
+    require(amgn_group_edges(&grouping, threads));
+    return true;
   }
 
-  const Buffer<int32_t> sender, receiver, place, slot;  // Of each edge. Slots number the nodes that receive.
-  std::vector<int32_t> slot_of, node_of;
-  int64_t count = 0, slots = 0;
-  bool valid = true;
+  int32_t &count, &slots;
+  int32_t *slot_of, *node_of, *starts, *sender, *receiver, *place, *slot;
+  Neighbor* order;
 };
 
 class EdgeListUpdate {
@@ -55,10 +59,9 @@ class EdgeListUpdate {
         row(1, a.dim),
         x{a.x, a.dim},
         means(a.saved_rows),
-        projected(a.saved_rows + a.nodes * a.dim),
-        by_slot(edges.slot, edges.sender, edges.slots, edges.count, threads) {
+        projected(a.saved_rows + a.nodes * a.dim) {
     attention.senders = {edges.sender, edges.slot, nullptr, nullptr, a.nodes, edges.count};
-    attention.receivers = by_slot.grouping;
+    attention.receivers = edges.by_slot();
     attention.heads = attention.key_dim = 1, attention.value_dim = a.dim;
     attention.score = kAdditive, attention.slope = a.slope, attention.scale = 1;
     attention.query = attention.key = {&kZero, 0}, attention.value = x;
@@ -101,10 +104,13 @@ class EdgeListUpdate {
     attention.grad_out = {grad_means, a.dim}, attention.grad_edge_bias = grad_scores;
     require(amgn_graph_attention_backward(&attention, threads));
 
-    const Sorted by_sender(edges.sender, edges.slot, a.nodes, edges.count, threads);
-    weighted_sums(NodeTasks(by_sender.grouping), row, attention.weights, attention.grad_out, nullptr, a.out, true, threads);
-    sum_halves(by_sender, 1, grad_scores, a.out, true);
-    sum_halves(by_slot, 0, grad_scores, rows, false);
+    const Buffer<int32_t> starts(a.nodes + 1);
+    const Buffer<Neighbor> order(edges.count);
+    const Grouping by_sender{edges.sender, edges.slot, starts, order, a.nodes, edges.count};
+    require(amgn_group_edges(&by_sender, threads));
+    weighted_sums(NodeTasks(by_sender), row, attention.weights, attention.grad_out, nullptr, a.out, true, threads);
+    sum_halves(by_sender, order, 1, grad_scores, a.out, true);
+    sum_halves(attention.receivers, order, 0, grad_scores, rows, false);
     each_row(edges.slots, [&](int64_t s, int64_t dim) {
       float* grad = a.out + edges.node_of[s] * dim;
       for (int64_t c = 0; c < dim; ++c) grad[c] += rows[s * dim + c];
@@ -125,10 +131,13 @@ class EdgeListUpdate {
     });
   }
 
-  // A node's gradient through its half of its edges' scores. This is the last use of `sorted`, which it changes.
-  void sum_halves(const Sorted& sorted, int side, const float* grad_scores, float* out, bool add) const {
-    for (int64_t p = 0; p < edges.count; ++p) sorted.order[p].node = edges.place[sorted.order[p].edge];
-    weighted_sums(NodeTasks(sorted.grouping), row, grad_scores, half(side), nullptr, out, add, threads);
+  // A node's gradient through its half of its edges' scores. `by_place` is scratch, and may be the grouping's order.
+  void sum_halves(Grouping grouping, Neighbor* by_place, int side, const float* grad_scores, float* out, bool add) const {
+    each_range(edges.count, threads, [&](int64_t first, int64_t last) {
+      for (int64_t p = first; p < last; ++p) by_place[p] = {grouping.order[p].edge, edges.place[grouping.order[p].edge]};
+    });
+    grouping.order = by_place;
+    weighted_sums(NodeTasks(grouping), row, grad_scores, half(side), nullptr, out, add, threads);
   }
 
   void score_weight_gradients(const float* grad_scores) const {
@@ -155,25 +164,20 @@ class EdgeListUpdate {
   const Heads row;
   const Matrix x;
   float *const means, *const projected;
-  const Sorted by_slot;
   GraphAttention attention{};
   Projection projection;
 };
 
-int run(EdgeUpdate& a, int threads, void (EdgeListUpdate::*pass)()) {
-  return status_of([&] {
-    const GroupEdges edges(a);
-    a.failed = !edges.valid;
-    if (edges.valid) (EdgeListUpdate(a, edges, threads).*pass)();
-  });
-}
-
 }  // namespace
 
 AMGN_EXPORT int amgn_edge_update_forward(EdgeUpdate* arguments, int threads) {
-  return run(*arguments, threads, &EdgeListUpdate::forward);
+  return status_of([&] {
+    const GroupEdges edges(*arguments);
+    arguments->failed = !edges.list(*arguments, threads);
+    if (!arguments->failed) EdgeListUpdate(*arguments, edges, threads).forward();
+  });
 }
 
-AMGN_EXPORT int amgn_edge_update_backward(EdgeUpdate* arguments, int threads) {
-  return run(*arguments, threads, &EdgeListUpdate::backward);
+AMGN_EXPORT int amgn_edge_update_backward(const EdgeUpdate* arguments, int threads) {
+  return status_of([&] { EdgeListUpdate(*arguments, GroupEdges(*arguments), threads).backward(); });
 }

@@ -82,16 +82,16 @@ class Pass {
         const int64_t plane = task / tasks.count;
         return [=, term = terms_of(plane), look_ahead = ahead_of(plane)](int64_t, int64_t first, int64_t last, float* out,
                                                                          bool continued) {
-          each_slot_run<whole>(row, [&](auto run) {
+          each_slot_run<whole, whole>(row, [&](auto run) {
             Vec totals[run.kSize];
             std::fill_n(totals, run.kSize, splat(first < last || continued ? initial : 0.f));
             for (int64_t p = first; p < last; ++p) {
               look_ahead(links[p + kAhead], run.column, run.kSize * kLanes);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
               for (int s = 0; s < run.kSize; ++s)
                 totals[s] = combine(totals[s], term(links[p], [&](const float* from) { return run.read(s, from); }));
             }
-#pragma GCC unroll 4
+#pragma GCC unroll 8
             for (int s = 0; s < run.kSize; ++s) run.write(s, out, totals[s] * sign, false);
           });
         };
@@ -114,9 +114,11 @@ class Pass {
         };
       };
       const auto ahead_of = [&](int64_t plane) {
-        return [known, x = first[plane], y = second[plane]](const Link& link, int64_t column, int floats) {
+        // The relations' table is small, and stays in cache.
+        return [scattered = a.part == kGradRelation && known != kAlone, x = first[plane], y = second[plane]](
+                   const Link& link, int64_t column, int floats) {
           prefetch(x[link.first] + column, floats);
-          if (known != kAlone) prefetch(y[link.second] + column, floats);
+          if (scattered) prefetch(y[link.second] + column, floats);
         };
       };
       if (extreme)

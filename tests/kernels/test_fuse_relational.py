@@ -9,7 +9,7 @@ import torch
 from hypothesis import strategies as st
 
 from amgn_kernels import fuse, fusion_report, unfuse
-from amgn_kernels.adapters import rgcn
+from amgn_kernels.adapters import hetero, rgcn
 from tests.kernels.cases import Target, examples
 from tests.kernels.fuse_cases import assert_same, calls, outcome, randomize
 from tests.kernels.graph_cases import main_targets, random_edge_index
@@ -87,7 +87,9 @@ def test_what_rgcn_does_in_its_own_way_is_left_to_it(monkeypatch):
 
 @main_targets
 @pytest.mark.parametrize("name", ["HGTConv", "HANConv"])
-def test_heterogeneous_layers(target, name):
+@pytest.mark.parametrize("few_values", [0, hetero._FEW_VALUES])
+def test_heterogeneous_layers(target, name, few_values, monkeypatch):
+    monkeypatch.setattr(hetero, "_FEW_VALUES", few_values)
     present = st.lists(st.booleans(), min_size=4, max_size=4).filter(any)
 
     @examples(
@@ -115,6 +117,14 @@ def test_lazy_sizes_and_a_type_with_no_nodes_or_edges(name):
         found.append((layer(*hetero_call()), layer(x_dict, edge_index_dict), calls(layer)))
     torch.testing.assert_close(found[0][:2], found[1][:2])
     assert found[0][2] == [(2, 0)]
+
+
+@pytest.mark.parametrize("bad", [-1, 4])
+def test_han_takes_no_index_for_a_node_of_another_type(bad):
+    x_dict, edge_index_dict = hetero_call()
+    edge_index_dict[LINKS[1]][0, 0] = bad
+    with pytest.raises(RuntimeError, match="out of range"):
+        fuse(conv.HANConv(8, 8, (KINDS, LINKS)))(x_dict, edge_index_dict)
 
 
 def test_hgt_keeps_what_pyg_gives_for_edge_types_out_of_order():

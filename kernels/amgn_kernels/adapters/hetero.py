@@ -1,6 +1,7 @@
 """PyG's HGTConv and HANConv, whose nodes and edges come in a dict for each type."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 from typing import Any
 
@@ -17,12 +18,19 @@ from amgn_kernels.adapters.common import (
     project,
 )
 from amgn_kernels.adapters.message_passing import check_call, check_edges
+from amgn_kernels.ops.bitmask import take
 from amgn_kernels.ops.dropout import new_seed
 from amgn_kernels.ops.graph_attention.arguments import GraphOptions, Operands
 from amgn_kernels.ops.graph_attention.checks import plain
 from amgn_kernels.ops.graph_attention.op import attend
 from amgn_kernels.ops.projection import op as projection
 from amgn_kernels.runtime.arguments import cast
+from amgn_kernels.runtime.torch_private import assert_async
+
+Edges = Mapping[tuple[str, str, str], Tensor]
+Attend = Callable[..., Tensor]
+
+_FEW_VALUES = 1 << 15  # Copying this many numbers costs less than a call of the op from Python.
 
 
 def _check(layer: Any, backend: str, x_dict: Any, edge_index_dict: Any) -> None:
@@ -51,10 +59,12 @@ def _project_each(module: Any, x_dict: Mapping[str, Tensor], parts: int) -> dict
     for kind, lin in module.lins.items():
         if kind in x_dict:
             weight, bias = parameter(lin, "weight"), parameter(lin, "bias")
-            biases = [None] * parts if bias is None else bias.chunk(parts) if parts > 1 else [bias]
-            found[kind] = projection.project(
-                x_dict[kind], weight.chunk(parts) if parts > 1 else [weight], biases
-            )
+            if parts == 1 or (not torch.compiler.is_compiling() and x_dict[kind].numel() < 4 * _FEW_VALUES):
+                (out,) = projection.project(x_dict[kind], [weight], [bias])
+                found[kind] = out.chunk(parts, 1) if parts > 1 else [out]
+                continue
+            biases = [None] * parts if bias is None else bias.chunk(parts)
+            found[kind] = projection.project(x_dict[kind], weight.chunk(parts), biases)
     return found
 
 
@@ -119,22 +129,70 @@ def hgt(layer: Any, backend: str, x_dict: Any, edge_index_dict: Any) -> dict[str
     return results
 
 
-def _join_edge_types(layer: Any, outs: list[Tensor]) -> tuple[Tensor | None, Tensor | None]:
-    """HAN's semantic attention over the (nodes, width) result of each edge type, and its weights."""
-    if not outs:
+def _join_edge_types(layer: Any, stacked: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """HAN's semantic attention over one node type's (edge types, nodes, width) results, and its weights."""
+    if stacked is None:
         return None, None
-    dtype = torch.promote_types(outs[0].dtype, layer.q.dtype)
-    stacked = cast(torch.stack(outs) if len(outs) > 1 else outs[0][None], dtype)
+    dtype = torch.promote_types(stacked.dtype, layer.q.dtype)
+    stacked = cast(stacked, dtype)
     if not stacked.numel():
         return stacked.view(0, stacked.shape[-1]), None
     if is_plain_linear(layer.k_lin):
         # The only type's weight is 1 whatever its score, so one node is enough to give its zero gradients.
-        scored = stacked if len(outs) > 1 else stacked[:, :1].detach()
+        scored = stacked if stacked.shape[0] > 1 else stacked[:, :1].detach()
         keys = project(scored.flatten(0, 1), layer.k_lin)[0].unflatten(0, scored.shape[:2])
     else:
         keys = layer.k_lin(stacked)
     weights = (layer.q * keys.tanh().mean(1)).sum(1).softmax(0)
     return cast((weights[None] @ stacked.flatten(1)).view(stacked.shape[1:]), dtype), weights
+
+
+def _are_few(nodes: dict[str, Tensor], edges: Edges) -> bool:
+    copied = sum(
+        nodes[kind[0]].numel() + nodes[kind[-1]].numel() + 8 * ends.numel() for kind, ends in edges.items()
+    )
+    return len(edges) > 2 and copied < _FEW_VALUES * len(edges)
+
+
+def _each_in_turn(layer: Any, nodes: dict[str, Tensor], edges: Edges, attend_to: Attend) -> dict[str, Tensor]:
+    """Each node type's (edge types, nodes, width) results."""
+    received: dict[str, list[Tensor]] = {}
+    for edge_type, edge_index in edges.items():
+        (source, _, target), name = edge_type, "__".join(edge_type)
+        weight = torch.cat([layer.lin_dst[name], layer.lin_src[name]])
+        received.setdefault(target, []).append(
+            attend_to(edge_index, nodes[target], nodes[source], nodes[source], weight)
+        )
+    return {kind: torch.stack(outs) if len(outs) > 1 else outs[0][None] for kind, outs in received.items()}
+
+
+def _all_at_once(layer: Any, nodes: dict[str, Tensor], edges: Edges, attend_to: Attend) -> dict[str, Tensor]:
+    """The same in one call, in which each edge type has its own copy of its nodes. That suits few nodes."""
+    order = sorted(edges, key=lambda edge_type: edge_type[-1])
+    parts = [nodes[edge_type[end]] for end in (0, -1) for edge_type in order]
+    vectors = torch.cat(
+        [side["__".join(edge_type)] for side in (layer.lin_src, layer.lin_dst) for edge_type in order]
+    )
+    rows, sizes, device = torch.cat(parts), [len(part) for part in parts], vectors.device
+    counts = torch.tensor([*sizes, *(edges[edge_type].shape[1] for edge_type in order)]).to(
+        device, non_blocking=True
+    )
+    limits, lengths = counts[: len(sizes)].view(2, -1), counts[len(sizes) :]
+    own = torch.repeat_interleave(counts[: len(sizes)], output_size=len(rows))
+    senders = sum(sizes[: len(order)])
+    scores = (rows.unflatten(1, vectors.shape[1:]) * take(vectors, own)).sum(2)
+    keys, queries = scores.split([senders, len(rows) - senders])
+    edge_index = torch.cat([plain(edges[edge_type]) for edge_type in order], 1)
+    kind = torch.repeat_interleave(lengths, output_size=edge_index.shape[1])
+    # Unchecked, a bad index could pass for a node of another type.
+    assert_async(((edge_index >= 0) & (edge_index < limits[:, kind])).all(), "edge_index is out of range")
+    out = attend_to(edge_index + (limits.cumsum(1) - limits)[:, kind], queries, keys, rows[:senders], None)
+    targets = Counter(edge_type[-1] for edge_type in order)
+    outs = out.split([count * len(nodes[target]) for target, count in targets.items()])
+    return {
+        target: part.view(count, *nodes[target].shape)
+        for (target, count), part in zip(targets.items(), outs, strict=True)
+    }
 
 
 def han(
@@ -149,14 +207,15 @@ def han(
     nodes = {kind: project(x, layer.proj[kind])[0] for kind, x in x_dict.items()}
     dropout = float(layer.dropout) if layer.training else 0.0
     options = GraphOptions("additive", layer.heads, slope=float(layer.negative_slope), dropout=dropout)
-    received: dict[str, list[Tensor]] = {kind: [] for kind in nodes}
-    for edge_type, edge_index in edge_index_dict.items():
-        (source, _, target), name = edge_type, "__".join(edge_type)
-        weight = torch.cat([layer.lin_dst[name], layer.lin_src[name]])
-        operands = Operands(
-            nodes[target], nodes[source], nodes[source], weight, seed=new_seed(dropout, weight.device)
-        )
-        received[target].append(attend(operands, edge_index, options, backend)[0].relu_())
-    joined = {kind: _join_edge_types(layer, outs) for kind, outs in received.items()}
+
+    def attend_to(
+        edge_index: Tensor, queries: Tensor, keys: Tensor, values: Tensor, weight: Tensor | None
+    ) -> Tensor:
+        operands = Operands(queries, keys, values, weight, seed=new_seed(dropout, values.device))
+        return attend(operands, edge_index, options, backend)[0].relu_()
+
+    at_once = not torch.compiler.is_compiling() and _are_few(nodes, edge_index_dict)
+    received = (_all_at_once if at_once else _each_in_turn)(layer, nodes, edge_index_dict, attend_to)
+    joined = {kind: _join_edge_types(layer, received.get(kind)) for kind in nodes}
     results, weights = ({kind: pair[part] for kind, pair in joined.items()} for part in (0, 1))
     return (results, weights) if return_semantic_attention_weights else results

@@ -17,18 +17,18 @@ class EdgeUpdate(Structure):
         ("edge_index edge_type places", c_void_p),
         ("nodes edges dim types relations", c_int64),
         ("slope", c_double),
-        ("x score proj saved_rows saved_scalars out grad_score grad_proj", c_void_p),
+        ("x score proj saved_rows saved_scalars saved_indices out grad_score grad_proj", c_void_p),
         ("failed", c_int64),
     )
 
 
 def _run(way: str, edges: Sequence[Tensor], update: Update, x: Tensor, *buffers: Tensor) -> None:
     relations, (edge_index, edge_type) = update.options.relations, edges
-    places = array("i", places_of(relations, max(relations) + 1))
+    places = array("i", places_of(relations, max(relations) + 2))
     tensors = x, update.score.contiguous(), update.proj.contiguous(), *buffers
     arguments = EdgeUpdate(
         *(edge_index.data_ptr(), edge_type.data_ptr(), places.buffer_info()[0]),
-        *(x.shape[0], edge_type.shape[0], x.shape[1], len(places), len(relations), update.options.slope),
+        *(x.shape[0], edge_type.shape[0], x.shape[1], len(places) - 1, len(relations), update.options.slope),
         *[tensor.data_ptr() for tensor in tensors],
     )
     call(f"amgn_edge_update_{way}", arguments, CPU)
@@ -40,10 +40,15 @@ def _run(way: str, edges: Sequence[Tensor], update: Update, x: Tensor, *buffers:
 def hop_forward(
     x: Tensor, edges: Sequence[Tensor], updates: Sequence[Update], training: bool
 ) -> tuple[Tensor, list[Tensor]]:
-    """The result, and in `training` three tensors an update. `edges` are contiguous int64, `x` float32."""
+    """The result, and in `training` four tensors an update. `edges` are contiguous int64, `x` float32."""
     x, saved = x.contiguous(), list[Tensor]()
     for update in updates:
-        own = x, x.new_empty((2, *x.shape)), x.new_empty(edges[0].shape)
+        own = (
+            x,
+            x.new_empty((2, *x.shape)),
+            x.new_empty(edges[0].shape),
+            x.new_empty(5 + 3 * len(x) + 6 * len(edges[1]), dtype=torch.int32),
+        )
         x = x.new_empty(x.shape)
         _run("forward", edges, update, *own, x)
         saved += own if training else ()
@@ -57,5 +62,5 @@ def hop_backward(
     grad, grads = grad.clone(memory_format=torch.contiguous_format), list[Tensor]()
     for number, update in reversed(list(enumerate(updates))):
         grads[:0] = grad.new_empty(update.score.shape), grad.new_empty(update.proj.shape)
-        _run("backward", edges, update, *saved[3 * number : 3 * number + 3], grad, *grads[:2])
+        _run("backward", edges, update, *saved[4 * number : 4 * number + 4], grad, *grads[:2])
     return [grad, *grads]
