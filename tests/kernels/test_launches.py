@@ -198,8 +198,8 @@ def count_launches(host, layer, call, new_graph):
     [
         ("RGCNConv", 20, 20),
         ("FastRGCNConv", 20, 20),
-        ("HGTConv", 164, 164),
-        ("HANConv", 183, 159),
+        ("HGTConv", 149, 149),
+        ("HANConv", 122, 122),
         ("relational", 26, 20),
     ],
 )
