@@ -55,7 +55,7 @@ def _project_each(module: Any, x_dict: Mapping[str, Tensor], parts: int) -> dict
     """A HeteroDictLinear's results, each cut into this many parts of its width."""
     if not (_is_pygs(module, "HeteroDictLinear") and all(map(is_plain_linear, module.lins.values()))):
         return {kind: out.tensor_split(parts, 1) for kind, out in module(x_dict).items()}
-    found = {}
+    found: dict[str, Any] = {}
     for kind, lin in module.lins.items():
         if kind in x_dict:
             weight, bias = parameter(lin, "weight"), parameter(lin, "bias")

@@ -32,11 +32,20 @@ class UsedPairs(NamedTuple):
         return (blocks @ matrices).transpose(1, 2).reshape(len(rows), -1)
 
 
-def used_pairs(ends: Tensor, relation: Tensor, nodes: int, relations: int) -> UsedPairs:
-    """The pairs at (..., edges) `ends`, which is not empty. Counting them waits for a GPU."""
+def number_pairs(ends: Tensor, relation: Tensor, nodes: int, relations: int) -> tuple[Tensor, ...]:
+    """Number the pairs at (..., edges) `ends`, by relation and then by node. Counting them waits for a GPU.
+
+    Returns:
+        The checked ends, the pair at each, each pair's `relation * nodes + node`, and each relation's first.
+    """
     ends = checked_indices(ends.flatten(), nodes).view_as(ends)
     used, pair = distinct(ends.add(relation, alpha=nodes), nodes * relations)
-    starts = torch.searchsorted(used, torch.arange(relations + 1, device=used.device) * nodes)
+    return ends, pair, used, torch.searchsorted(used, torch.arange(relations + 1, device=used.device) * nodes)
+
+
+def used_pairs(ends: Tensor, relation: Tensor, nodes: int, relations: int) -> UsedPairs:
+    """Those pairs in chunks. `ends` is not empty."""
+    ends, pair, used, starts = number_pairs(ends, relation, nodes, relations)
     mean = -(-len(used) // relations)
     size = min(mean, math.isqrt(2 * _ROWS_PER_COPY * mean))  # This balances the copies against the filling.
     chunks = starts.diff().add_(size - 1).div_(size, rounding_mode="floor")

@@ -14,7 +14,7 @@ from amgn_kernels.adapters.common import (
     parameter,
 )
 from amgn_kernels.adapters.message_passing import check_call, edge_features, edge_types, wants_weights
-from amgn_kernels.adapters.pairs import skips_unused, used_pairs
+from amgn_kernels.adapters.pairs import number_pairs, skips_unused
 from amgn_kernels.ops.dropout import new_seed
 from amgn_kernels.ops.graph_attention.arguments import GraphOptions, Operands
 from amgn_kernels.ops.graph_attention.checks import checked_indices, plain
@@ -41,9 +41,18 @@ def _all_pairs(x: Tensor, weight: Tensor, ends: Tensor, relation: Tensor) -> tup
 
 
 def _used_pairs(x: Tensor, weight: Tensor, ends: Tensor, relation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The same for only the pairs that edges touch, and the node of each."""
-    pairs = used_pairs(ends, relation, x.shape[0], weight.shape[0])
-    return pairs.transform(x.index_select(0, pairs.node), weight), pairs.row, pairs.node
+    """The same for only the pairs that edges touch, and the node of each.
+
+    At this layer's widths, a product for each relation is faster than the padded chunks of `UsedPairs`.
+    """
+    _, pairs, used, starts = number_pairs(ends, relation, x.shape[0], weight.shape[0])
+    node = used.remainder_(x.shape[0])
+    parts = x.index_select(0, node).split(starts.diff().tolist())
+    return (
+        torch.cat([part @ matrix for part, matrix in zip(parts, weight.unbind(), strict=True)]),
+        pairs,
+        node,
+    )
 
 
 def _edge_scores(layer: Any, features: Tensor) -> Tensor:
