@@ -15,7 +15,7 @@ from amgn_kernels import (
 )
 from amgn_kernels.ops.graph_attention import sorted_edges
 from amgn_kernels.ops.relation_attention.arguments import Options
-from tests.kernels.cases import attention_inputs, random_edges
+from tests.kernels.cases import HAS_TRITON, attention_inputs, random_edges
 from tests.kernels.fuse_cases import KernelSpy
 from tests.kernels.graph_cases import (
     SCORES,
@@ -326,7 +326,7 @@ class TestOnTheHost:
 
     @pytest.fixture(autouse=True)
     def _skip_compiled_triton(self, backend):
-        if backend == "triton" and torch.cuda.is_available():
+        if backend == "triton" and (torch.cuda.is_available() or not HAS_TRITON):
             pytest.skip("needs Triton's interpreter")
 
     @pytest.mark.parametrize("bad", [-1, 4, 2**32, -(2**32)])
