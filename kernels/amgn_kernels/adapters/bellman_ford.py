@@ -16,11 +16,12 @@ from torch import Tensor, nn
 
 from amgn_kernels.adapters.common import Forward, NotCovered, add_to, check_features, own_forward
 from amgn_kernels.adapters.message_passing import check_call, check_messages, edge_types
-from amgn_kernels.adapters.probe import agrees, features, probing, trials
+from amgn_kernels.adapters.probe import agrees, edges_with_a_hub, features, probing, trials
 from amgn_kernels.adapters.settings import Family, check_unchanged, own_code
 from amgn_kernels.ops.graph_aggregate.arguments import AggregateOptions, Operands
 from amgn_kernels.ops.graph_aggregate.op import aggregate
 from amgn_kernels.ops.graph_attention.checks import plain
+from amgn_kernels.ops.numbering import occurrences
 
 FAMILY = Family(
     "NBFNet's and ULTRA's layer",
@@ -117,10 +118,9 @@ def _prepare(twin: Any) -> None:
 
 
 def _probe(layer: Any, nodes: int, scale: float, learned: bool) -> tuple[Any, ...]:
-    """A directed graph with a hub at each end, tied messages, and a last node that has no edge."""
+    """A call's arguments, in which some messages tie."""
     x, boundary = features(2, _BATCH, nodes, layer.input_dim, scale=scale)
-    star = torch.stack([torch.arange(nodes - 1), torch.zeros(nodes - 1, dtype=torch.long)])
-    edge_index = torch.cat([star, star.flip(0), torch.randint(nodes - 1, (2, 3 * nodes))], 1)
+    edge_index = edges_with_a_hub(nodes)
     types = _TYPES if isinstance(getattr(layer, "relation", None), Tensor) else layer.num_relation
     # Integers get no gradient, so they take the kernel's path.
     weight = torch.randint(-1, 4, edge_index.shape[1:])
@@ -147,11 +147,6 @@ def _is_covered(layer: Any, learned: bool) -> bool:
     return layer.aggregate_func in reductions and layer.message_func in ("distmult", "transe", "rotate")
 
 
-def _degrees(ends: Tensor, nodes: int) -> Tensor:
-    """(nodes, 1), counted in integers, since a GPU adds floats in no fixed order."""
-    return ends.new_zeros(nodes).index_add_(0, ends, ends.new_ones(1).expand_as(ends))[:, None]
-
-
 def _reduce(
     operands: Operands, edge_index: Tensor, edge_type: Tensor, options: AggregateOptions, backend: str
 ) -> Tensor:
@@ -159,7 +154,7 @@ def _reduce(
     out = aggregate(operands, edge_index, edge_type, options, backend)
     if not options.is_extreme:
         return out
-    lonely = _degrees(edge_index[options.ends[1]], options.receivers) == 0
+    lonely = occurrences(edge_index[options.ends[1]].long(), options.receivers)[:, None] == 0
     return out.masked_fill(lonely, -torch.inf if options.reduce == "max" else torch.inf)
 
 
@@ -223,7 +218,7 @@ def forward(
         total = add_to(reduce(input, relation), boundary)
     if how == "sum":
         return layer.update(total, input)
-    degree = (_degrees(edge_index[1], nodes) + 1).to(torch.get_default_dtype())
+    degree = (occurrences(edge_index[1].long(), nodes)[:, None] + 1).to(torch.get_default_dtype())
     mean = total / degree
     if how == "mean":
         return layer.update(mean, input)

@@ -21,12 +21,13 @@ from amgn_kernels.adapters.common import (
     own_forward,
 )
 from amgn_kernels.adapters.message_passing import check_call, check_messages
-from amgn_kernels.adapters.probe import agrees, features, probing, trials
+from amgn_kernels.adapters.probe import agrees, edges_with_a_hub, features, probing, trials
 from amgn_kernels.adapters.settings import Family, check_unchanged
 from amgn_kernels.ops.graph_attention.arguments import GraphOptions, Operands
 from amgn_kernels.ops.graph_attention.checks import checked_indices, plain
 from amgn_kernels.ops.graph_attention.op import attend
 from amgn_kernels.ops.graph_attention.reference import with_self_loops
+from amgn_kernels.ops.numbering import occurrences
 from amgn_kernels.ops.projection.op import project
 from amgn_kernels.runtime.arguments import cast
 
@@ -71,10 +72,9 @@ def select(layer: Any) -> Forward:
 
 
 def _probe(layer: Any, nodes: int, scale: float) -> tuple[Any, ...]:
-    """Arguments in which node 0 is linked both ways to all but the last node, which has no edge."""
+    """A call's arguments."""
     x, extra = features(2, nodes, layer.emb_dim, scale=scale, dtype=torch.float32)
-    star = torch.stack([torch.arange(nodes - 1), torch.zeros(nodes - 1, dtype=torch.long)])
-    edge_index = torch.cat([star, star.flip(0), torch.randint(nodes - 1, (2, 3 * nodes))], 1)
+    edge_index = edges_with_a_hub(nodes)
     edge_type = torch.randint(layer.n_etype, edge_index.shape[1:])
     return x, edge_index, edge_type, torch.randint(layer.n_ntype, (nodes,)), extra
 
@@ -89,11 +89,6 @@ def _for_given_edges(layer: Any, backend: str, /, *args: Any, **kwargs: Any) -> 
     """A form of QA-GNN's that unless told not to returns (out, weights), without those of the self loops."""
     out, edge_index, weights = _attend(layer, backend, True, *args, **kwargs)
     return out if weights is None else (out, weights[: edge_index.shape[1]])
-
-
-def _counts(indices: Tensor, size: int) -> Tensor:
-    """As torch.bincount, which would wait for the device."""
-    return indices.new_zeros(size).scatter_add_(0, indices, torch.ones_like(indices))
 
 
 def _weighted_batch_norm(norm: Any, rows: Tensor, counts: Tensor, total: int) -> Tensor:
@@ -134,7 +129,7 @@ def _embed_edges(layer: Any, kinds: Tensor, dtype: torch.dtype) -> tuple[Tensor,
         return encoder(rows), None
     for step in encoder:
         if type(step) is nn.BatchNorm1d and (step.training or step.running_mean is None):
-            rows = _weighted_batch_norm(step, rows, _counts(kinds, count), kinds.shape[0])
+            rows = _weighted_batch_norm(step, rows, occurrences(kinds, count), kinds.shape[0])
         else:
             rows = step(rows)
     return rows, kinds
@@ -178,7 +173,7 @@ def _attend(
     for_nodes = modules[0].weight, key_weights[0], value_weights[0]
     queries, keys, values = project(states, for_nodes, [module.bias for module in modules])
     edge_keys, edge_values = project(embeddings, (key_weights[1], value_weights[1]), (None, None))
-    degrees = _counts(sender, nodes).index_select(0, sender)[:, None].expand(-1, layer.head_count)
+    degrees = occurrences(sender, nodes).index_select(0, sender)[:, None].expand(-1, layer.head_count)
     operands = Operands(queries, keys, values, None, None, edge_keys, edge_values, None, degrees, row)
     options = GraphOptions("dot", layer.head_count, True, "append", scale=layer.dim_per_head**-0.5)
     wanted = weights_by_default if return_attention_weights is None else return_attention_weights

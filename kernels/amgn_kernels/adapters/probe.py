@@ -30,6 +30,12 @@ def features(*shape: int, scale: float, dtype: torch.dtype = torch.float64) -> T
     return rows
 
 
+def edges_with_a_hub(nodes: int) -> Tensor:
+    """A directed edge_index. Node 0 is linked both ways to all but the last node, which has no edge."""
+    star = torch.stack([torch.arange(nodes - 1), torch.zeros(nodes - 1, dtype=torch.long)])
+    return torch.cat([star, star.flip(0), torch.randint(nodes - 1, (2, 3 * nodes))], 1)
+
+
 def awkward(*shape: int, largest: float) -> Tensor:
     """Zeros, and numbers of either sign from the least to `largest`, so that no threshold can hide."""
     sizes = torch.tensor([0, torch.finfo(torch.float32).tiny, 0.3, 1, 2, largest], dtype=torch.float64)
