@@ -86,7 +86,8 @@ USES = {
     "jacrev": (lambda m, x, e: torch.func.jacrev(m)(x, e), "torch.func"),
     "vmap": (lambda m, x, e: torch.func.vmap(m, (0, None))(torch.stack([x, -x]), e), "torch.func"),
     "forward mode": (forward_mode, "forward-mode"),
-    "export": (
+    "export": (lambda m, x, e: torch.export.export(m, (x, e)).module()(-x, e.flip(0)), "exported"),
+    "export without dynamo": (
         lambda m, x, e: torch.export.export(m, (x, e), strict=False).module()(-x, e.flip(0)),
         "exported",
     ),
@@ -98,7 +99,9 @@ USES = {
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("use", USES)
-def test_whatever_worked_still_works(use, models, graph, caplog):
+def test_whatever_worked_still_works(use, models, graph, caplog, request):
+    if use == "export" and not COMPILER_TRACES:
+        request.applymarker(pytest.mark.xfail(reason="an older torch exports with its compiler by default"))
     (plain, fused), (run, reason) = models, USES[use]
     torch.testing.assert_close(run(fused, *graph), run(plain, *graph), rtol=1e-4, atol=1e-5)
     for layer in fusion_report(fused):
