@@ -149,13 +149,18 @@ def evaluate(
 
 @app.command(cls=Command)
 def compare(
-    a: Annotated[Path, typer.Argument(help="The baseline's prediction file.")],
-    b: Annotated[Path, typer.Argument(help="The prediction file to compare with it.")],
+    a: Annotated[
+        Path,
+        typer.Argument(
+            help="The baseline: a prediction file, a run's folder, a folder of runs, or a quoted pattern."
+        ),
+    ],
+    b: Annotated[Path, typer.Argument(help="What to compare with it, in the same forms.")],
     gold: Data,
     as_json: Fractions = False,
     aliases: Aliases = None,
 ) -> None:
-    """Give B's scores less A's, with paired bootstrap intervals, overall and by question type."""
+    """Give B's scores less A's, with intervals over questions and seeds, overall and by question type."""
     from amgn.commands.score import compare_files
 
     compare_files(a, b, gold, aliases, as_json=as_json)

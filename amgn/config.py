@@ -73,6 +73,11 @@ class EncoderConfig(Settings):
     # What "auto" means in prediction on a CPU: the first of these that it is fast at, or else fp32.
     cpu_precision: Literal["fp32", "bf16", "int8", "bf16,int8"] = "fp32"
 
+    @property
+    def keeps_pretrained(self) -> bool:
+        """Whether the encoder's own weights never change, so that they are fetched by name and not saved."""
+        return self.adapter_rank is not None
+
     @model_validator(mode="after")
     def _adapters_have_a_base(self) -> Self:
         if self.adapter_rank and self.encoder == SCRATCH:
@@ -90,6 +95,7 @@ class SelectorConfig(EncoderConfig):
 class GraphConfig(Settings):
     mentions: str = Field(default="hf:dslim/bert-base-NER", pattern=r"^(rules|spacy:.+|hf:.+)$")
     plus: bool = False  # AMGN+'s two changes to the relations.
+    edges: bool = True  # Without them, a reader keeps every layer and passes no message.
     max_entities: Positive = 80
     max_sentences: Positive = 30
     # Each group's relations. Those given are added to the paper's three, or replace one of them.
@@ -162,6 +168,19 @@ class JointConfig(ReaderConfig):
     support_weight: float = Field(default=5.0, ge=0)
     heads: Literal["cascade", "mlp"] = "cascade"  # The answer's. Only the cascade is in the papers.
     encoder_heads: bool = False  # In no paper; it helps when there is little training data.
+    frozen: bool = False  # Whether only the layers above the encoder learn. Training then stores its states.
+
+    @property
+    def keeps_pretrained(self) -> bool:
+        return self.frozen or super().keeps_pretrained
+
+    @model_validator(mode="after")
+    def _has_something_to_freeze(self) -> Self:
+        if self.frozen and self.encoder == SCRATCH:
+            raise ValueError("frozen needs a pretrained encoder")
+        if self.frozen and self.adapter_rank:
+            raise ValueError("a frozen encoder has no adapters: set adapter_rank=null, or frozen=false")
+        return self
 
 
 class Curve(Settings):

@@ -29,6 +29,8 @@ PLAIN_SUITES = {
     "onnx": "Prediction beside ONNX Runtime",
     "prepare": "Preparation",
     "tagger": "The tagger",
+    "frozen": "A training step above a frozen encoder, on one core",
+    "frozen_growth": "A whole run above a frozen encoder, from an empty cache",
 }
 COLOURS = {
     "triton": "C3",

@@ -85,9 +85,9 @@ def selector(recipe):
     return SELECTORS[config.kind](config, load_architecture(config), pretrained=False)
 
 
-def save_encoder(folder):
+def save_encoder(folder, seed=0):
     """A random encoder that stands in for a pretrained one."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     for part in (BertModel(load_architecture(load_recipe("tiny").reader)), tokenizer()):
         part.save_pretrained(folder)
 

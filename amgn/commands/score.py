@@ -1,8 +1,7 @@
 """`amgn evaluate` and `amgn compare`: prediction files against their labels."""
 
 import json
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -12,8 +11,9 @@ from rich.text import Text
 from amgn.data import metrics
 from amgn.data.example import Labels
 from amgn.data.gold import read_labels, shared_convention
-from amgn.data.submission import Submission
+from amgn.data.submission import Submission, prediction_files
 from amgn.errors import UserError, printable
+from amgn.utils.command import note
 
 
 def _load(
@@ -38,8 +38,8 @@ def _load(
         )
     if supported and convention != "hotpotqa":
         notes.append("joint is answer times support, as in HotpotQA, and not an official figure here")
-    for note in notes:
-        print(printable(note), file=sys.stderr)
+    for line in notes:
+        note(line)
     return submissions, labels
 
 
@@ -60,22 +60,16 @@ def evaluate_file(predictions: Path, gold: str, aliases: Path | None, *, as_json
     Console().print(table)
 
 
-def _compare(pair: Sequence[Submission], labels: Mapping[str, Labels]) -> dict[str, dict[str, float]]:
-    from amgn.data.bootstrap import differences
-
-    a, b = (metrics.score_questions(submission, labels) for submission in pair)
-    means_a, means_b = metrics.means(a), metrics.means(b)
-    return {
-        key: {"a": means_a[key], "b": means_b[key], "difference": gap.mean, "low": gap.low, "high": gap.high}
-        for key, gap in differences(a, b).items()
-    }
-
-
 def compare_files(a: Path, b: Path, gold: str, aliases: Path | None, *, as_json: bool) -> None:
     """Print how `b` differs from `a`, with paired intervals, overall and by question type."""
-    pair, labels = _load([a, b], gold, aliases)
+    files = prediction_files(a), prediction_files(b)
+    runs, labels = _load([*files[0], *files[1]], gold, aliases)
+    pair = runs[: len(files[0])], runs[len(files[0]) :]
+    if len(runs) > 2:
+        note(f"seeds: {len(pair[0])} of A and {len(pair[1])} of B. The intervals cover their spread.")
     groups = metrics.by_type(labels)
-    overall, by_type = _compare(pair, labels), {kind: _compare(pair, some) for kind, some in groups.items()}
+    overall = metrics.compare(*pair, labels)
+    by_type = {kind: metrics.compare(*pair, some) for kind, some in groups.items()}
     if as_json:
         print(json.dumps({**overall, "by_type": by_type}, indent=2))
         return

@@ -106,3 +106,17 @@ def by_type(gold: Mapping[str, Labels]) -> dict[str, dict[str, Labels]]:
 def evaluate_by_type(submission: Submission, gold: Mapping[str, Labels]) -> dict[str, dict[str, float]]:
     """`evaluate` for each type of question."""
     return {kind: evaluate(submission, labels) for kind, labels in by_type(gold).items()}
+
+
+def compare(
+    first: Sequence[Submission], second: Sequence[Submission], labels: Mapping[str, Labels]
+) -> dict[str, dict[str, float]]:
+    """For each figure: both sides' means over their seeds, their difference, and its 95% interval."""
+    from amgn.data.bootstrap import differences  # Deferred, so that `evaluate` does not wait for NumPy.
+
+    a, b = ([score_questions(run, labels) for run in side] for side in (first, second))
+    means_a, means_b = (means([row for run in side for row in run]) for side in (a, b))
+    return {
+        key: {"a": means_a[key], "b": means_b[key], "difference": gap.mean, "low": gap.low, "high": gap.high}
+        for key, gap in differences(a, b).items()
+    }

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from glob import glob
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from amgn.data.example import Convention, Fact
 from amgn.data.fields import parse_facts, whole
 from amgn.data.files import file_values, read
 from amgn.errors import UserError
+
+DEV_PREDICTIONS = "dev_predictions.json"  # In a run's folder.
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,19 @@ class Submission:
                 raise UserError(f"{path}: the answer for id {id!r:.80} must be text, got {answer!r:.80}")
         facts = {id: parse_facts(value, f"{path}: sp of {id!r:.80}") for id, value in data["sp"].items()}
         return Submission(data["answer"], {**facts})
+
+
+def prediction_files(path: Path) -> list[Path]:
+    """One for each seed, from a file, a run's folder, a folder of runs, or a pattern for any of these."""
+    if not path.exists():
+        matches = sorted(glob(str(path)))
+        return [file for match in matches for file in prediction_files(Path(match))] or [path]
+    if not path.is_dir():
+        return [path]
+    found = [*path.glob(DEV_PREDICTIONS)] or sorted(path.glob(f"*/{DEV_PREDICTIONS}"))
+    if not found:
+        raise UserError(f"{path} holds no {DEV_PREDICTIONS}, which a run writes if it is trained with --dev")
+    return found
 
 
 def _load_lines(path: Path) -> Submission:

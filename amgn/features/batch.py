@@ -33,6 +33,7 @@ class Batch(NamedTuple):
     # Counted on the host, so that no layer waits for the device to learn them.
     question_width: int  # The columns that hold every question.
     most_facts: int
+    states: Tensor | None = None  # (B, L, H), a frozen encoder's, where training has stored them.
 
 
 def _pad(rows: Sequence[list[int]], value: int) -> Tensor:
@@ -93,7 +94,7 @@ def collate(rows: Sequence[Features], graph: GraphConfig, device: torch.device) 
     tensors = (question, context, spans, paragraphs, edges, support, answer)
     tokens = collate_tokens([row.input_ids for row in rows], [row.type_ids for row in rows], device)
     counts = max(row.question[1] for row in rows), max(row.support.count(1) for row in rows)
-    return Batch._make([slots, tokens, *(tensor.to(device) for tensor in tensors), *counts])
+    return Batch._make([slots, tokens, *(tensor.to(device) for tensor in tensors), *counts, None])
 
 
 def span_mask(spans: Tensor, length: int) -> Tensor:

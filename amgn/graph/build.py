@@ -28,6 +28,8 @@ def build_edges(nodes: QuestionNodes, schema: Schema) -> np.ndarray:
     counts = [len(nodes[kind]) for kind in schema.kinds]
     at, total = dict(zip(schema.kinds, blocks(counts), strict=True)), sum(counts)
     edges = np.zeros((len(schema.planes), total, total), dtype=np.uint8)
+    if not schema.has_edges:
+        return edges
     for plane, names in zip(edges, schema.planes, strict=True):
         for bit, name in enumerate(names):
             relation = schema.relations[name]

@@ -74,10 +74,11 @@ class Schema:
         kinds: The function of each kind of node that the graph has, in the order of the nodes.
         planes: The relations of each (N, N) byte mask, by bit. A byte holds 8, and no group is split.
         groups: By name, in the settings' order.
+        has_edges: If false, no relation links any nodes.
     """
 
     def __init__(self, config: GraphConfig) -> None:
-        groups = config.relations()
+        groups, self.has_edges = config.relations(), config.edges
         self.relations = {name: RELATIONS[name] for names in groups.values() for name in names}
         linked = (kind for r in self.relations.values() for kind in (r.receiver, r.sender))
         self.kinds = {kind: NODE_KINDS[kind] for kind in (*BASE_KINDS, *linked)}

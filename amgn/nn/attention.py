@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from amgn.nn.dropout import Dropout
 from amgn.nn.masked import masked_softmax
 
 
@@ -11,7 +12,7 @@ class BiAttention(nn.Module):
 
     def __init__(self, hidden: int, dim: int, dropout: float) -> None:
         super().__init__()
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.context_score = nn.Linear(hidden, 1, bias=False)
         self.question_score = nn.Linear(hidden, 1, bias=False)
         self.context_projection = nn.Linear(hidden, dim)
@@ -33,7 +34,7 @@ class BiAttention(nn.Module):
             The context (B, L, D) and the question (B, M, D).
         """
         x, y = self.dropout(context), self.dropout(question)
-        scores = self.context_score(x) + self.question_score(y).mT + (x * x.shape[-1] ** -0.5) @ y.mT
+        scores = self.context_score(x) + self.question_score(y).mT + x @ (y * x.shape[-1] ** -0.5).mT
         x, y = self.context_projection(x), self.question_projection(y)
         attended = masked_softmax(scores, question_mask[:, None]) @ y
         best = torch.where(question_mask[:, None], scores, torch.finfo(scores.dtype).min).amax(-1)

@@ -69,9 +69,9 @@ def check_recomputes(config: EncoderConfig, architecture: PreTrainedConfig) -> N
 def build(
     auto_class: Any, config: EncoderConfig, architecture: PreTrainedConfig, pretrained: bool
 ) -> PreTrainedModel:
-    """A float32 model. Its weights are random unless `pretrained`, or needed beneath adapters."""
+    """A float32 model. Its weights are random unless `pretrained`, or never trained."""
     _check_length(config, architecture)
-    if config.encoder != SCRATCH and (pretrained or config.adapter_rank):
+    if config.encoder != SCRATCH and (pretrained or config.keeps_pretrained):
         # Answering need not wait for a network.
         return load_model(
             auto_class,

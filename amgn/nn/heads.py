@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from amgn.features.features import ANSWER_TYPES
+from amgn.nn.dropout import Dropout
 from amgn.nn.fixed import fix_bias
 from amgn.nn.masked import masked_max
 
@@ -13,7 +14,7 @@ class MLPHeads(nn.Module):
 
     def __init__(self, dim: int, dropout: float, evidence: int = 1) -> None:
         super().__init__()
-        self.hidden = nn.Sequential(nn.Dropout(dropout), nn.Linear(dim + evidence, 2 * dim), nn.ReLU())
+        self.hidden = nn.Sequential(Dropout(dropout), nn.Linear(dim + evidence, 2 * dim), nn.ReLU())
         self.span = nn.Linear(2 * dim, 2, bias=False)  # A softmax would cancel a bias.
         self.answer_type = nn.Linear(2 * dim, len(ANSWER_TYPES))
 

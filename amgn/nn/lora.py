@@ -15,7 +15,7 @@ _SCALE = 2
 
 
 class _Fingerprint(nn.Module):
-    """Saved with the adapters, which mean nothing on any other weights."""
+    """Saved with what was learnt over frozen weights, which means nothing over any others."""
 
     digest: Tensor
 
@@ -29,7 +29,7 @@ class _Fingerprint(nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         if not torch.equal(state.get(f"{prefix}digest", self.digest), self.digest):
-            raise UserError(f"the weights of {self._name} are not those that the adapters were trained on")
+            raise UserError(f"the weights of {self._name} are not those that the model was trained on")
         super()._load_from_state_dict(state, prefix, *rest)
 
 
@@ -44,9 +44,13 @@ def _adapted(layer: Any, inputs: Tensor) -> Tensor:
 
 
 def add_adapters(encoder: Any, config: EncoderConfig) -> None:
-    """Settle which of the encoder's weights are trained: LoRA adapters, or without a rank its own."""
+    """Settle which of the encoder's weights are trained: its own, LoRA adapters, or none."""
+    if not config.keeps_pretrained:
+        fix_key_biases(encoder)  # Otherwise they are frozen with the rest.
+        return
     if config.adapter_rank is None:
-        fix_key_biases(encoder)  # Adapters freeze them with the rest.
+        encoder.requires_grad_(False)
+        encoder.fingerprint = _Fingerprint(config.encoder, dict(encoder.named_parameters()))
         return
     from peft import LoraConfig, inject_adapter_in_model
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from amgn.nn.dropout import Dropout
+
 # The weights are joined anew for each call, so cuDNN's advice to flatten them once does not apply.
 warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
 
@@ -50,7 +52,7 @@ class BiLSTM(nn.Module):
 
     def __init__(self, inputs: int, dim: int, dropout: float) -> None:
         super().__init__()
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         # These two hold the weights, under the names that saved models give them.
         self.ahead = nn.LSTM(inputs, dim, batch_first=True)
         self.behind = nn.LSTM(inputs, dim, batch_first=True)

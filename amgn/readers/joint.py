@@ -1,7 +1,7 @@
 """What the readers share that encode all selected paragraphs in one sequence."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -14,7 +14,7 @@ from amgn.config import GraphConfig, JointConfig
 from amgn.data.example import Example
 from amgn.data.selection import Selection
 from amgn.explain.explanation import Explanation
-from amgn.features.batch import Batch, by_length, collate, span_mask
+from amgn.features.batch import Batch, TokenBatch, by_length, collate, span_mask
 from amgn.features.features import Features
 from amgn.features.featurize import Featurizer
 from amgn.graph.schema import Schema
@@ -25,6 +25,8 @@ from amgn.nn.heads import EncoderHeads, MLPHeads
 from amgn.nn.output import ReaderOutput, reader_output
 from amgn.nn.trainable import Trainable
 from amgn.readers.base import Answerer, DatasetSpec, Reader
+
+STATE_DTYPE = torch.bfloat16  # Of a frozen encoder's states. It has the range of float32.
 
 
 class JointReader(Reader, Trainable):
@@ -40,6 +42,8 @@ class JointReader(Reader, Trainable):
         self.encoder, span_head = encoder.build_reader(config, architecture, pretrained)
         self._span_heads = [span_head] if span_head and config.encoder_heads else []
         self.bi_attention = BiAttention(architecture.hidden_size, config.node_dim, config.dropout)
+        # From rows to their padded states. Training sets it for a frozen encoder, which is then not run.
+        self.stored_states: Callable[[Sequence[Features]], Tensor] | None = None
 
     @classmethod
     def graph_settings(cls, graph: GraphConfig) -> GraphConfig:
@@ -98,6 +102,11 @@ class JointReader(Reader, Trainable):
     def pretrained(self) -> list[nn.Module]:
         return [self.encoder, *self._span_heads]
 
+    def run_encoder(self, tokens: TokenBatch) -> Tensor:
+        """The last states, (B, L, H). A frozen encoder's are rounded, as those that training stored were."""
+        states = encoder.run(self.encoder, tokens).last_hidden_state
+        return states.to(STATE_DTYPE) if self.config.frozen else states
+
     def encode(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Run the encoder and the bi-attention.
 
@@ -108,7 +117,9 @@ class JointReader(Reader, Trainable):
             The encoder's states (B, L, H), the context (B, L, D), the question (B, M, D), and the
             question's mask (B, M).
         """
-        states = encoder.run(self.encoder, batch.tokens).last_hidden_state
+        states = self.run_encoder(batch.tokens) if batch.states is None else batch.states
+        if self.config.frozen and not torch.is_autocast_enabled(states.device.type):
+            states = states.to(self.bi_attention.output.weight.dtype)
         # The question comes first, so attention need look no further than its last token.
         asked = batch.question_width
         mask = batch.question_mask[:, :asked]
@@ -121,7 +132,8 @@ class JointReader(Reader, Trainable):
 
     def collate(self, rows: Sequence[Any], device: torch.device) -> Any:
         """The batch that `forward` and `loss` take, from what `row` made."""
-        return collate(rows, self.graph, device)
+        batch = collate(rows, self.graph, device)
+        return batch._replace(states=self.stored_states(rows).to(device)) if self.stored_states else batch
 
     @abstractmethod
     def read(self, rows: Sequence[Any]) -> Sequence[tuple[ReaderOutput, Any]]:

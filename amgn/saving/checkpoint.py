@@ -46,7 +46,7 @@ def _tokenizers(config: ModelConfig) -> list[str]:
 
 def _borrows(folder: Path, config: EncoderConfig) -> bool:
     """Whether a part leaves its tokenizer on the hub, with the frozen weights of the same commit."""
-    return bool(config.revision and config.adapter_rank) and not any(folder.glob("tokenizer*"))
+    return bool(config.revision and config.keeps_pretrained) and not any(folder.glob("tokenizer*"))
 
 
 def load_tokenizer(folder: Path, config: EncoderConfig) -> PreTrainedTokenizerFast:
@@ -92,6 +92,13 @@ def stated_checksum(path: Path) -> str | None:
     """What a whole safetensors file records of its content. Equal weights have equal checksums."""
     with safe_open(path, framework="pt") as file:
         return (file.metadata() or {}).get(_CHECKSUM)
+
+
+def checksum_part(model: Path, part: str) -> str:
+    """One name for the weights, the architecture and the tokenizer of one part of a saved model."""
+    files = {path.name: checksum_file(path) for path in sorted((model / part).glob("*.json"))}
+    with safe_open(model / WEIGHTS, framework="pt") as file:
+        return _checksum((n for n in list(file.keys()) if n.startswith(f"{part}.")), file.get_tensor, files)
 
 
 def save_model(folder: Path, config: ModelConfig, weights: Mapping[str, Tensor]) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from amgn.commands.index import index_documents
 from amgn.retrieval import Collection
-from bench.model.memory import status_bytes
+from bench.model.processes import status_bytes
 
 
 def index(corpus: str, out: str) -> dict[str, float]:

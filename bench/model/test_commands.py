@@ -1,40 +1,22 @@
 """The commands as users run them, start-up included, with @starter or --model."""
 
 import json
-import os
 import statistics
-import subprocess
-import sys
-import time
+from functools import partial
 from importlib.resources import files
 from itertools import count, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytest
 
 from amgn_kernels.bench.results import Results
 from amgn_kernels.bench.timing import interleave
+from bench.model.processes import Finished, run_module
 
 _PARAGRAPHS = 10_000
 _QUESTION = "At which port does the river of Paris reach the sea?"
-
-
-class Finished(NamedTuple):
-    output: str
-    seconds: float
-    peak_mb: float
-
-
-def _amgn(*arguments: object) -> Finished:
-    start = time.perf_counter()
-    command = [sys.executable, "-m", "amgn", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return Finished(output, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6)
+_amgn = partial(run_module, "amgn")
 
 
 def _record(results: Results, command: str, finished: Finished) -> None:

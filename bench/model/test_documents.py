@@ -15,7 +15,7 @@ import pytest
 
 from amgn.retrieval import Collection
 from amgn_kernels.bench.results import Results
-from bench.model.memory import STATUS, status_bytes
+from bench.model.processes import STATUS, status_bytes
 
 MEMORY_CAP = 2**30  # Of address space, beyond the libraries'.
 SECONDS_CAP = 120

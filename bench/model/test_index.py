@@ -13,7 +13,7 @@ from amgn.data.files import file_values, read
 from amgn.data.records import parse_question_alone
 from amgn_kernels.bench.results import Results
 from bench.model import corpora, kills
-from bench.model.memory import STATUS
+from bench.model.processes import STATUS
 
 pytestmark = pytest.mark.skipif(not STATUS.exists(), reason="reads its memory from /proc")
 

@@ -45,7 +45,7 @@ def calibration_error(rows: Sequence[Figures]) -> float:
 
 def print_figures(name: str, rows: Sequence[Figures], baseline: Sequence[Figures] | None = None) -> None:
     print(f"\n{name}: {len(rows)} questions, in percent")
-    gaps = differences(baseline, rows) if baseline else {}
+    gaps = differences([baseline], [rows]) if baseline else {}
     for key, interval in intervals(rows).items():
         line = "  {:<33}{:5.1f} [{:.1f}, {:.1f}]".format(key, *(100 * value for value in interval))
         if key in gaps:

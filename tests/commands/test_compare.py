@@ -1,5 +1,7 @@
 import json
+import shutil
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -63,3 +65,40 @@ def test_an_interval_lies_within_the_values_of_the_questions_that_have_the_figur
         values = [row[key] for row in rows if key in row]
         assert mean == pytest.approx(sum(values) / len(values))
         assert min(values) <= low <= mean <= high <= max(values)
+
+
+def test_runs_folders_of_runs_and_patterns_stand_for_their_predictions(compare, amgn_command, tmp_path):
+    for run, file in {"one/seed-0": "a", "one/seed-1": "a", "two/seed-0": "a", "two/seed-1": "b"}.items():
+        (tmp_path / run).mkdir(parents=True)
+        shutil.copy(tmp_path / file, tmp_path / run / "dev_predictions.json")
+
+    def f1(a, b):
+        said = amgn_command("compare", tmp_path / a, tmp_path / b, tmp_path / "gold", "--json")
+        return json.loads(said.stdout)["f1"]
+
+    assert f1("one/seed-0", "two/seed-1") == json.loads(compare("--json").stdout)["f1"]
+    seeds = f1("one", "two")
+    assert seeds == f1("one/*", "two/seed-?") and seeds["difference"] == 0.0625
+    assert seeds["low"] < 0  # Its two seeds disagree, though the questions alone would tell the sides apart.
+    amgn_command(
+        "compare", tmp_path / "one", tmp_path, tmp_path / "gold", fails="holds no dev_predictions.json"
+    )
+
+
+@pytest.mark.parametrize("between_seeds", [0, 0.05, 0.5])
+def test_intervals_over_three_seeds_hold_the_true_difference_about_as_often_as_they_say(
+    between_seeds, monkeypatch
+):
+    monkeypatch.setattr(bootstrap, "RESAMPLES", 1_000)
+    random, trials, questions = np.random.default_rng(0), 600, 60  # Each trial is one figure.
+
+    def side():
+        parts = (1, questions, trials), (3, questions, trials), (3, 1, trials)
+        values = sum(
+            random.normal(0, size, shape)
+            for size, shape in zip((0.3, 0.3, between_seeds), parts, strict=True)
+        )
+        return [[dict(enumerate(row)) for row in run] for run in values.tolist()]
+
+    found = bootstrap.differences(side(), side()).values()
+    assert 0.92 < sum(low < 0 < high for _, low, high in found) / trials < 0.98

@@ -70,7 +70,7 @@ def test_adapters_refuse_other_weights_beneath_them(adapted, tmp_path):
     save_file(weights, encoder / "model.safetensors")
     config = shutil.copytree(model, tmp_path / "model") / "config.json"
     config.write_text(config.read_text().replace(str(model.parent), str(tmp_path)))
-    with pytest.raises(UserError, match="not those that the adapters were trained on"):
+    with pytest.raises(UserError, match="not those that the model was trained on"):
         Pipeline.from_pretrained(tmp_path / "model")
 
 
@@ -97,7 +97,7 @@ def test_a_model_keeps_the_revision_that_it_was_trained_on_when_the_hub_moves_on
     assert "already finished" in train(*command).stderr
     config = tmp_path / "model/config.json"
     config.write_text(config.read_text().replace(f'"{first.name}"', "null"))
-    with pytest.raises(UserError, match="not those that the adapters were trained on"):
+    with pytest.raises(UserError, match="not those that the model was trained on"):
         Pipeline.from_pretrained(tmp_path / "model")
     newest[0] = first
     Pipeline.from_pretrained(tmp_path / "model")

@@ -183,6 +183,14 @@ def test_a_reader_of_two_parts_is_the_same_from_two_ranks(folder):
     torch.testing.assert_close(two, one, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("kind", dict(jobs.FROZEN))
+def test_a_run_above_a_frozen_encoder_is_the_same_from_two_ranks(folder, kind):
+    with pytest.raises(SystemExit, match="0"):
+        jobs.command(folder / f"alone-{kind}", *jobs.frozen(folder, kind, "alone"))
+    two, one = (load_file(folder / f"{run}-{kind}/model.safetensors") for run in ("frozen", "alone"))
+    torch.testing.assert_close(two, one, rtol=0, atol=1e-5)
+
+
 def weights(result):
     return {name: value for name, value in result.items() if name != "losses"}
 

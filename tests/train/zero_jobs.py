@@ -24,6 +24,7 @@ from amgn.readers import READERS, reader_type
 from amgn.saving.checkpoint import save_tensors
 from amgn_train import cli
 from amgn_train.checkpoints import restore_weights
+from amgn_train.data import states
 from amgn_train.ranks import join
 from amgn_train.recipe import load_recipe
 from amgn_train.trainer import Trainer
@@ -86,6 +87,7 @@ TWO_PARTS = [
     "reader.dropout=0",
 ]
 TWO_PARTS += ["optimizer=sgd", "reader_training.max_steps=3", "selector_training.max_steps=2"]
+FROZEN = [("amgn", 3), ("dfgn", 2), ("qfe", 1)]
 RESUMED = [(1, "fp32"), (2, "fp16"), (3, "fp32"), (3, "bf16")]
 ADAM = [*PLAIN, "optimizer=bertadam", "reader_training.learning_rate=1e-3"]
 
@@ -160,6 +162,25 @@ def tagged(folder):
     """Settings of a short run in which the ranks share out tagging and scoring."""
     steps = [f"{stage}_training.max_steps=2" for stage in ("selector", "reader")]
     return [*steps, f"graph.mentions=hf:{folder}/tagger", f"dev={samples.DEV}"]
+
+
+def frozen(folder, kind, cache):
+    """Settings of a short run above a frozen encoder, whose states go to a cache of that name."""
+    steps = [f"{stage}_training.max_steps=3" for stage in ("selector", "reader")]
+    reader = [
+        f"reader.kind={kind}",
+        f"reader.encoder={folder}/encoder",
+        "reader.frozen=true",
+        "reader.dropout=0",
+    ]
+    return [*steps, *reader, "optimizer=sgd", "checkpoint_steps=9", f"cache_dir={folder}/caches/{cache}"]
+
+
+def frozen_runs(folder):
+    states.SHARD = 4  # So that both ranks have some to encode.
+    for kind, stage in FROZEN:
+        settings = [*frozen(folder, kind, "frozen"), f"zero_stage={stage}", "prefetch=true"]
+        cli.app(arguments(folder / f"frozen-{kind}", *settings), standalone_mode=False)
 
 
 def start(job, *args):
@@ -243,6 +264,7 @@ if __name__ == "__main__":
     samples.features()
     finish(start(parity, folder))
     finish(start(command, folder / "two-parts", *TWO_PARTS, "zero_stage=3"))
+    finish(start(frozen_runs, folder))
     finish(start(command, folder / "one-node", *tagged(folder)))
     finish(start(command, folder / "uninterrupted"))
     (folder / "kills.json").write_text(json.dumps(kill_ten_times(folder / "killed")))

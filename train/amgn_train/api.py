@@ -59,6 +59,6 @@ def train(
     from amgn_train.ranks import join
     from amgn_train.run import run
 
-    keep_freed_memory()
+    keep_freed_memory(shapes_recur=loaded.frozen)
     with join(loaded) as ranks:
         return run(loaded, Path(out), limit, ranks)

@@ -22,8 +22,8 @@ def main(
     recipe: Annotated[
         str | None,
         typer.Option(
-            help="tiny, small, starter, general, fast, paper, paper-plus, paper-fast, dfgn, qfe, cogqa, "
-            "decomprc, or a TOML file."
+            help="tiny, small, starter, general, fast, study, paper, paper-plus, paper-fast, dfgn, qfe, "
+            "cogqa, decomprc, or a TOML file."
         ),
     ] = None,
     init: Annotated[

@@ -6,6 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import pyarrow
+
 from amgn.config import Calibration, CitingConfig
 from amgn.data import metrics
 from amgn.data.example import Example, may_lack_answers
@@ -20,16 +22,25 @@ from amgn.nn.calibration import fit_curve
 from amgn.pipeline import Pipeline, windows
 from amgn.prediction import Prediction
 from amgn.readers.decoding import or_not_found
+from amgn.readers.joint import JointReader
 from amgn.saving import checkpoint
 from amgn.selectors import Selector
 from amgn.text.words import fold
+from amgn.utils.checksums import checksum_bytes
 from amgn.utils.progress import progress
 from amgn_train.data.borrowing import BorrowingQuestions
+from amgn_train.data.cache import Cache, Rows, fingerprint
+from amgn_train.data.prepare import code_digest
 from amgn_train.data.questions import Questions
+from amgn_train.data.states import States
 from amgn_train.ranks import Ranks
 
 _BATCH_SIZE = 8  # As in `amgn predict`, so that both round alike.
 _FEWEST_ANSWERS = 30  # Of one kind, for its confidence to be fitted.
+_INDICES = pyarrow.list_(pyarrow.int32())
+_SELECTIONS = pyarrow.schema(
+    {"paragraphs": _INDICES, "pairs": pyarrow.list_(_INDICES), "chances": pyarrow.list_(pyarrow.float64())}
+)
 
 
 class DevSet:
@@ -38,13 +49,14 @@ class DevSet:
     With `borrow`, a question that has one paragraph gets so many more, as it would in `ask`.
     """
 
-    def __init__(self, source: str, limit: int | None, ranks: Ranks, *, borrow: int = 0) -> None:
-        self._questions, self._ranks = Questions(source, limit, unique_ids=True), ranks
+    def __init__(
+        self, source: str, limit: int | None, cache: Cache, ranks: Ranks, *, borrow: int = 0
+    ) -> None:
+        self._questions, self._cache, self._ranks = Questions(source, limit, unique_ids=True), cache, ranks
         if borrow:
             self._questions = BorrowingQuestions(self._questions, borrow)
         self._convention = shared_convention(self._questions.conventions, source)
         self.digest, self.has_facts = self._questions.digest, self._questions.most_gold > 0
-        self._selections: dict[int, list[Selection]] = {}  # By window.
         self._latest: tuple[str, list[Prediction]] = ("", [])  # With the checksum of the weights.
 
     def _windows(self) -> Iterator[list[Example]]:
@@ -67,23 +79,41 @@ class DevSet:
         covered = [question for share in self._ranks.gather(mine) for question in share]
         return {"gold_paragraphs_selected": sum(covered) / len(covered)}
 
-    def _predict(self, model: Path) -> list[Prediction]:
-        """Each question's best answer, exactly once, with the model's own probability as its confidence.
+    def _select(self, pipeline: Pipeline, selector: str, window: list[Example]) -> list[Selection]:
+        """Through the cache, for every later scoring with this `selector`, in this run or in another."""
 
-        A run's selector is finished by now, so what it selects the first time serves every later call.
-        """
+        def build() -> Iterator[Rows]:
+            yield [
+                {
+                    "paragraphs": s.paragraphs,
+                    "pairs": list(map(sorted, s.pairs)),
+                    "chances": [*s.pairs.values()],
+                }
+                for s in pipeline.select(window)
+            ]
+
+        settings = pipeline.config.selector.model_dump(), pipeline.device.type, pipeline.precisions[0]
+        asked = [checksum_bytes(repr(example).encode()) for example in window]
+        key = f"selections-{fingerprint(selector, settings, asked, code_digest(readers=False))}"
+        return [
+            Selection(row["paragraphs"], dict(zip(map(frozenset, row["pairs"]), row["chances"], strict=True)))
+            for row in self._cache.table(key, _SELECTIONS, build).to_pylist()
+        ]
+
+    def _predict(self, model: Path) -> list[Prediction]:
+        """Each question's best answer, exactly once, with the model's own probability as its confidence."""
         weights = checkpoint.stated_checksum(model / checkpoint.WEIGHTS)
         if weights is not None and weights == self._latest[0]:
             return self._latest[1]
         pipeline, mine = Pipeline.from_pretrained(model, self._ranks.device), list[Prediction]()
         if isinstance(pipeline.reader.config, CitingConfig):
             pipeline.reader.config = pipeline.reader.config.model_copy(update={"calibration": Calibration()})
-        for number, window in enumerate(self._windows()):
-            if number not in self._selections:
-                self._selections[number] = pipeline.select(window)
-            shown = pipeline.explain(
-                window, self._selections[number], _BATCH_SIZE, chains=False, abstain=False
-            )
+        if isinstance(pipeline.reader, JointReader) and pipeline.reader.config.frozen:
+            pipeline.reader.stored_states = States(pipeline.reader, self._cache).of_batch
+        selector = checkpoint.checksum_part(model, "selector")
+        for window in self._windows():
+            selections = self._select(pipeline, selector, window)
+            shown = pipeline.explain(window, selections, _BATCH_SIZE, chains=False, abstain=False)
             mine += (explanation.prediction for explanation in shown)
         self._latest = weights or "", [found for share in self._ranks.gather(mine) for found in share]
         return self._latest[1]

@@ -19,6 +19,7 @@ _HEADROOM = 2  # For the backward pass's own tensors, CUDA graphs, fragmentation
 def for_device(recipe: Recipe, device: torch.device) -> Recipe:
     """The recipe with what it leaves open decided."""
     defaults: dict[str, Any] = _ON_A_GPU if device.type == "cuda" else _ON_A_CPU
+    defaults = defaults | ({"pad_lengths": True} if recipe.frozen else {})
     changes = {key: value for key, value in defaults.items() if getattr(recipe, key) is None}
     if recipe.precision == "auto":
         changes["precision"] = "bf16" if has_bf16(device) else "fp32"

@@ -28,7 +28,7 @@ def _is_left_out(position: int, example: Example, questions: Questions, recipe: 
     """Whether it is one of the yes-or-no questions that a draw puts beyond `recipe.reader_yes_no`."""
     if not (recipe.reader_yes_no and example.labels and is_yes_or_no(example.labels)):
         return False
-    draw = np.random.default_rng([recipe.seed, position, 2]).integers(questions.yes_no_count)
+    draw = np.random.default_rng([recipe.data_seed, position, 2]).integers(questions.yes_no_count)
     return int(draw) >= recipe.reader_yes_no
 
 
@@ -65,7 +65,7 @@ def choose_paragraphs(
             ranked.update(zip(new, (selection.paragraphs for selection in selections), strict=True))
             for position, example, name in kept:
                 selected = ranked.get(name) or example.readable()
-                random = np.random.default_rng([recipe.seed, position, 1])  # Apart from the shuffle's.
+                random = np.random.default_rng([recipe.data_seed, position, 1])  # Apart from the shuffle's.
                 if position in questions.borrowed:
                     reads = list(selected[: 1 + int(random.integers(top_k))])
                 else:

@@ -30,6 +30,7 @@ _BUILT_IN = (
     "encoder",
     "revision",
     "adapter_rank",
+    "frozen",
     "attention_dropout",
     "hidden_dropout",
 )  # To a trained model.
@@ -81,6 +82,7 @@ class Runtime(Settings):
     zero_stage: int | None = Field(default=None, ge=1, le=3)
     offload_optimizer: bool = False
     deepspeed_config: Path | None = None
+    keep_best: bool = True  # The weights that score best on the dev questions, or else the last ones.
     eval_steps: Large | None = None
     checkpoint_minutes: float = Field(default=5.0, gt=0)
     checkpoint_steps: Large | None = None
@@ -125,6 +127,15 @@ class Recipe(ModelConfig, Runtime):
     def judge_source(self) -> Path | None:
         """`init`, if that has a judge to go on from."""
         return self.init if self.init and (self.init / "judge").is_dir() else None
+
+    @property
+    def frozen(self) -> bool:
+        return isinstance(self.reader, JointConfig) and self.reader.frozen
+
+    @property
+    def data_seed(self) -> int:
+        """For the reader's paragraphs and their order. All seeds share a frozen encoder's states."""
+        return 0 if self.frozen else self.seed
 
     @property
     def borrows(self) -> bool:
@@ -288,13 +299,13 @@ def _check_built_in(recipe: Recipe, theirs: dict[str, Any]) -> None:
 
 
 def _with_absolute_folders(recipe: Recipe) -> Recipe:
-    """The saved model must find its tagger, and the encoders beneath its adapters, from any directory."""
+    """The saved model must find its tagger, and any encoder that it does not hold, from any directory."""
     kind, _, tagger = recipe.graph.mentions.partition(":")
     if tagger and Path(tagger).is_dir():
         graph = recipe.graph.model_copy(update={"mentions": f"{kind}:{Path(tagger).resolve()}"})
         recipe = recipe.model_copy(update={"graph": graph})
     for name, part in recipe.encoders.items():
-        if part.adapter_rank and Path(part.encoder).is_dir():
+        if part.keeps_pretrained and Path(part.encoder).is_dir():
             located = part.model_copy(update={"encoder": str(Path(part.encoder).resolve())})
             recipe = recipe.model_copy(update={name: located})
     return recipe

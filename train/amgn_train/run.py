@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from amgn.config import SCRATCH, CitingConfig
+from amgn.data.submission import DEV_PREDICTIONS
 from amgn.errors import UserError
 from amgn.nn import encoder
 from amgn.nn.scratch import scratch_tokenizer
@@ -16,6 +17,7 @@ from amgn.text.mentions import MentionFinder
 from amgn.utils.atomic import write_text
 from amgn.utils.json_text import load_object
 from amgn.utils.pretrained import newest_revision
+from amgn_train.data.cache import Cache
 from amgn_train.data.prepare import Preparation
 from amgn_train.data.questions import Questions
 from amgn_train.dev import DevSet, calibrate
@@ -49,8 +51,11 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
             )
     if recipe.calibrate and not isinstance(recipe.reader, CitingConfig):
         raise UserError(f"the reader {recipe.reader.kind} cannot be calibrated. Leave out --calibrate.")
-    dev = DevSet(recipe.dev, limit, ranks) if recipe.dev else None
-    held_out = [DevSet(source, limit, ranks, borrow=recipe.selector.top_k) for source in recipe.calibrate]
+    cache = Cache(recipe.cache_dir)
+    dev = DevSet(recipe.dev, limit, cache, ranks) if recipe.dev else None
+    held_out = [
+        DevSet(source, limit, cache, ranks, borrow=recipe.selector.top_k) for source in recipe.calibrate
+    ]
     if questions.mislabelled:
         raise UserError(f"{questions.mislabelled[0]}: no supporting fact names a paragraph of its question")
     if not questions.most_gold:
@@ -104,7 +109,7 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
             return None
         submission, scores = dev.score_model(out)
         if ranks.is_main:
-            write_text(out / "dev_predictions.json", submission.to_json())
+            write_text(out / DEV_PREDICTIONS, submission.to_json())
             write_text(out / "dev_scores.json", json.dumps(scores, indent=2) + "\n")
         return scores
 

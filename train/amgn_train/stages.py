@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -19,6 +20,7 @@ from amgn.nn.trainable import Trainable
 from amgn.pipeline import for_prediction
 from amgn.readers import reader_type
 from amgn.readers.base import Reader
+from amgn.readers.joint import JointReader
 from amgn.readers.judge import Judge, collate_cases
 from amgn.saving import checkpoint
 from amgn.selectors import SELECTORS, Selector
@@ -28,6 +30,8 @@ from amgn_train.best import Best, Scores
 from amgn_train.checkpoints import Checkpoints, is_whole, load_verified
 from amgn_train.data.borrowing import BorrowingQuestions
 from amgn_train.data.prepare import Preparation
+from amgn_train.data.rows import Prepared
+from amgn_train.data.states import States, saved_part
 from amgn_train.dev import DevSet
 from amgn_train.engines.base import DTYPES
 from amgn_train.folder import RunFolder
@@ -118,7 +122,7 @@ class Training:
             return {f"{stage.name}.{name}": value for name, value in weights.items()}
 
         best, dev = None, self.dev
-        if dev and score:
+        if dev and score and self.recipe.keep_best:
             path = self.folder.work / f"{stage.name}-best.safetensors"
             best = Best(stage.name, path, lambda weights: score(dev, named(weights)), dev.digest, self.ranks)
         checkpoints, logs = Checkpoints(self.folder.work / stage.name), self.folder.path / "logs" / stage.name
@@ -173,8 +177,10 @@ class Training:
 
     def _choose_paragraphs(self) -> list[list[int]]:
         recipe, tokenizer = self.recipe, self.tokenizers["selector"]
-        settings = recipe.selector.model_dump(), recipe.seed, recipe.withhold, recipe.reader_yes_no
-        key = self.preparation.key("chosen", digest_files([self.selector_file]), tokenizer.to_str(), settings)
+        settings = recipe.selector.model_dump(), recipe.data_seed, recipe.withhold, recipe.reader_yes_no
+        key = self.preparation.key(
+            "chosen", digest_files([self.selector_file]), tokenizer.to_str(), settings, readers=False
+        )
         load = partial(self._predicting_selector, self.selector_file)
         return choose_paragraphs(load, self.encode_pair, self.preparation, recipe, key, self.ranks)
 
@@ -228,11 +234,22 @@ class Training:
             raise UserError(f"{', '.join(recipe.train)} has too few questions to train {name}")
         if "dropped" in rows.table.column_names:
             self.ranks.say(report_dropped(rows.table["dropped"].to_pylist()))
+        if recipe.frozen:
+            self._store_states(reader, rows)
         model = reader.get_submodule(part)
         assert isinstance(model, Trainable)
         schedule = recipe.reader_training.model_copy(update=spec.schedule)
         stage = Stage(name, model, schedule, rows.lengths(), lambda at: spec.collate(rows.take(at), _CPU))
         return self._fit(stage, score)
+
+    def _store_states(self, reader: Reader, rows: Prepared[Any]) -> None:
+        """From here on, the reader's batches bring their states, and it has no encoder to run."""
+        assert isinstance(reader, JointReader)
+        reader.encoder = saved_part(reader.encoder)
+        encoding = _build_reader(self.recipe, self.folder.path)
+        assert isinstance(encoding, JointReader)
+        for_prediction(encoding, self.ranks.device)
+        reader.stored_states = States(encoding, self.preparation.cache).store(rows, self.ranks)
 
 
 def _stage_name(part: str) -> str:

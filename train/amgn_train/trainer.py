@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from amgn.errors import UserError
@@ -84,7 +85,7 @@ class Trainer:
         self._unread: dict[int, Tensor] = {}
         self._warm = False
         model = stage.model.to(ranks.device).train()
-        if model.pretrained():
+        if any(isinstance(module, PreTrainedModel) for module in model.pretrained()):
             _prepare_encoder(model, self.recipe, ranks.device)
         if hardware.packs_frozen_layers(self.recipe, ranks.device):
             pack_frozen_layers(model, DTYPES[self.recipe.precision], int8_backward=recipe.int8_backward)

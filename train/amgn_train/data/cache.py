@@ -25,21 +25,28 @@ def fingerprint(*parts: Any) -> str:
 class Cache:
     def __init__(self, folder: Path | None) -> None:
         default = Path(os.environ.get("AMGN_CACHE") or "~/.cache/amgn")
-        self._folder = Path(os.path.expanduser(folder or default))
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self.folder = Path(os.path.expanduser(folder or default))
+        self.folder.mkdir(parents=True, exist_ok=True)
 
     def within(self, name: str) -> "Cache":
-        return Cache(self._folder / name)
+        return Cache(self.folder / name)
 
     def tables(self) -> Iterator[pyarrow.Table]:
         """All that are whole."""
-        found = (self.find(path.stem) for path in sorted(self._folder.glob("*.arrow")))
+        found = (self.find(path.stem) for path in sorted(self.folder.glob("*.arrow")))
         return (table for table in found if table is not None)
 
     def find(self, key: str) -> pyarrow.Table | None:
         """The memory-mapped table, if it is there and whole."""
         with self._lock(key):
             return self._open(key)
+
+    def __contains__(self, key: str) -> bool:
+        return self._path(key).exists()
+
+    def again(self, key: str) -> pyarrow.Table:
+        """A table that `table` has already given and checked, mapped anew."""
+        return _mapped(self._path(key))
 
     def table(self, key: str, schema: pyarrow.Schema, build: Callable[[], Iterable[Rows]]) -> pyarrow.Table:
         """The memory-mapped table. Of the processes that miss it, one builds it while the others wait."""
@@ -77,7 +84,7 @@ class Cache:
         return FileLock(self._path(key).with_suffix(".lock"))
 
     def _path(self, key: str) -> Path:
-        return self._folder / f"{key}.arrow"
+        return self.folder / f"{key}.arrow"
 
 
 def _checksum_path(table: Path) -> Path:

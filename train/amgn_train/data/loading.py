@@ -26,7 +26,7 @@ from amgn.selectors.candidates import CandidateBatch, PairBatch
 T = TypeVar("T")
 
 MAX_LENGTHS = 16  # A GPU plans attention, and records the LSTMs, once for each length.
-_MULTIPLE = 32
+_MULTIPLE, _SMALL_MULTIPLE = 32, 16
 _WORKERS, _AHEAD = 2, 4
 
 # The fields whose last axis is the tokens', or that hold such fields. Zeros there mean padding.
@@ -48,8 +48,23 @@ def pad_tokens(batch: Any, max_length: int) -> Any:
     if isinstance(batch, Tensor):
         step = _MULTIPLE * -(-max_length // (_MULTIPLE * MAX_LENGTHS))
         return F.pad(batch, (0, min(-batch.shape[-1] % step, max_length - batch.shape[-1])))
-    names = _BY_TOKEN.get(type(batch))
-    return batch._replace(**{n: pad_tokens(getattr(batch, n), max_length) for n in names}) if names else batch
+    if not (names := _BY_TOKEN.get(type(batch))):
+        return batch
+    batch = batch._replace(**{n: pad_tokens(getattr(batch, n), max_length) for n in names})
+    return _pad_above_encoder(batch) if isinstance(batch, Batch) and batch.states is not None else batch
+
+
+def _pad_above_encoder(batch: Batch) -> Batch:
+    """With no encoder to run, planning each new shape of a product would take a third of a step."""
+    assert batch.states is not None
+    length, nodes = batch.context_mask.shape[1], -batch.spans.shape[1] % _SMALL_MULTIPLE
+    return batch._replace(
+        states=F.pad(batch.states, (0, 0, 0, length - batch.states.shape[1])),
+        question_width=min(batch.question_width + -batch.question_width % _SMALL_MULTIPLE, length),
+        spans=F.pad(batch.spans, (0, 0, 0, nodes)),
+        paragraphs=F.pad(batch.paragraphs, (0, nodes), value=-1),
+        edges=F.pad(batch.edges, (0, nodes, 0, nodes)),
+    )
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -65,11 +80,17 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return batch
 
 
+def _as_bfloat16(bits: Tensor) -> Tensor:
+    return bits.view(torch.bfloat16)
+
+
 class _AsArrays(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is Tensor and value.dtype != torch.bfloat16:  # NumPy has no such type.
-            return torch.from_numpy, (value.numpy(),)
-        return NotImplemented
+        if type(value) is not Tensor:
+            return NotImplemented
+        if value.dtype == torch.bfloat16:  # NumPy has no such type.
+            return _as_bfloat16, (value.view(torch.int16),)
+        return torch.from_numpy, (value.numpy(),)
 
 
 class _Loaded(Dataset):

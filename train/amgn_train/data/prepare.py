@@ -59,9 +59,14 @@ class _Text:
 
 
 @cache
-def _code() -> list[str]:
-    """Any change to amgn's code changes the cache's keys, since every reader prepares its own rows."""
-    sources = [*sorted(_ROOT.rglob("*.py")), *sorted(Path(__file__).parent.glob("*.py"))]
+def code_digest(*, readers: bool = True) -> list[str]:
+    """Any change to amgn's code changes the cache's keys, since every reader prepares its own rows.
+
+    Without `readers`, for what a selector decides, a change to a reader or to the graph does not.
+    """
+    apart = () if readers else (_ROOT / "readers", _ROOT / "graph")
+    sources = [path for path in sorted(_ROOT.rglob("*.py")) if not any(map(path.is_relative_to, apart))]
+    sources += sorted(Path(__file__).parent.glob("*.py"))
     return [digest_files(sources), version("spacy"), version("tokenizers")]
 
 
@@ -80,8 +85,9 @@ class Preparation:
         self._ranks = ranks or Ranks(torch.device("cpu"))
         self.cache = Cache(recipe.cache_dir)
 
-    def key(self, kind: str, *settings: Any) -> str:
-        return f"{kind}-{fingerprint(self.questions.digest, self.questions.answer_places, _code(), settings)}"
+    def key(self, kind: str, *settings: Any, readers: bool = True) -> str:
+        questions, code = self.questions, code_digest(readers=readers)
+        return f"{kind}-{fingerprint(questions.digest, questions.answer_places, code, settings)}"
 
     def pairs(self, tokenizer: Tokenizer) -> Prepared[Any]:
         """Each gold paragraph, and a sample of the distractors."""
@@ -119,7 +125,7 @@ class Preparation:
         recipe = self._recipe
 
         def shuffled(position: int) -> list[int]:
-            return np.random.default_rng([recipe.seed, position]).permutation(chosen[position]).tolist()
+            return np.random.default_rng([recipe.data_seed, position]).permutation(chosen[position]).tolist()
 
         def convert(position: int, example: Example) -> Sequence[Any]:
             return spec.rows(example, position, shuffled(position)) if chosen[position] else []
@@ -136,7 +142,7 @@ class Preparation:
             _tagger(recipe.graph.mentions),
             spec.settings,
         ]
-        settings = tokenizer.to_str(), reader, digest_files(learnt), recipe.seed, chosen
+        settings = tokenizer.to_str(), reader, digest_files(learnt), recipe.data_seed, chosen
         key = self.key("features", *settings)
         if tagger and not all(self._ranks.gather(self.cache.find(key) is not None)):
             self._tag(tagger, self._prepare(self.key("sentences", *settings), _Text, texts))
@@ -148,7 +154,9 @@ class Preparation:
         device = self._ranks.device
         reader = self._recipe.reader
         place_tagger(tagger, reader, device)
-        name = fingerprint(_tagger(self._recipe.graph.mentions), device.type, reader.cpu_precision, _code())
+        name = fingerprint(
+            _tagger(self._recipe.graph.mentions), device.type, reader.cpu_precision, code_digest()
+        )
         cache = self.cache.within(f"mentions-{name}")
         tagger.known = tag_texts(tagger, texts.table["text"].to_pylist(), cache, self._ranks)
         tagger.model.cpu()

@@ -1,0 +1,1 @@
+"""The paper's ablations over several seeds, as one table."""
