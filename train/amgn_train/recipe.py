@@ -258,8 +258,8 @@ def _with_reused_selector(recipe: Recipe, source: Path, given: set[str]) -> Reci
     record = load_object(source / RUN) if (source / RUN).exists() else {}
     theirs = flatten(record | {"selector": reused.model_dump(mode="json")})
     ours = flatten(recipe.identity())
-    adjusted = {key for key in _ADJUSTABLE if f"selector.{key}" in given}
-    if "top_k" in recipe.selector.model_fields_set or source in PACKAGED.values():
+    adjusted = recipe.selector.model_fields_set.intersection(_ADJUSTABLE)
+    if source in PACKAGED.values():
         adjusted.add("top_k")  # A recipe's reader is sized for its own.
     for key in sorted(given - {f"selector.{key}" for key in adjusted}):
         trains_it = key.startswith(("selector.", "selector_training.")) or key == "negatives"
