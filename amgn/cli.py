@@ -119,7 +119,7 @@ def predict(
 ) -> None:
     """Write answers and supporting facts in the data set's official format. A stopped run resumes."""
     from amgn.commands.predict import predict_file
-    from amgn.utils.memory import keep_freed_memory
+    from amgn.utils.process import keep_freed_memory
 
     keep_freed_memory()
     predict_file(
@@ -176,7 +176,7 @@ def generate(
     seed: Annotated[int, typer.Option(min=0, max=MAX_COUNT, help="The same seed gives the same file.")] = 0,
 ) -> None:
     """Make model-labelled comparison questions to train on."""
-    from amgn.commands.generate import generate_file
+    from amgn_train.comparisons.command import generate_file
 
     generate_file(files, out, count, seed)
 

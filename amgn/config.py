@@ -23,6 +23,9 @@ MAX_HOPS = 16
 MAX_GROUPS = 64
 Probability = Annotated[float, Field(ge=0, lt=1)]
 
+BUILT_IN = "built in"  # Marks a setting that a run with `init` cannot change.
+ADJUSTABLE = "adjustable"  # Marks one that a selector can take another value of without being trained again.
+
 SCRATCH = "scratch"  # In place of an encoder's name: a small random one, with no download.
 
 PAPER_GROUPS: dict[str, tuple[str, ...]] = {
@@ -42,6 +45,11 @@ Names = Annotated[tuple[Name, ...], BeforeValidator(_split_commas)]  # On a comm
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def marked(cls, mark: str) -> list[str]:
+        """The settings that are `BUILT_IN`, or `ADJUSTABLE`."""
+        return [name for name, field in cls.model_fields.items() if mark in field.metadata]
 
 
 def describe(error: ValidationError) -> str:
@@ -63,15 +71,15 @@ def describe(error: ValidationError) -> str:
 
 
 class EncoderConfig(Settings):
-    encoder: str = Field(default="FacebookAI/roberta-large", min_length=1)
+    encoder: Annotated[str, BUILT_IN] = Field(default="FacebookAI/roberta-large", min_length=1)
     # The hub's commit. A run records the one that it fetched. None is the cached one, or else the newest.
-    revision: str | None = Field(default=None, pattern=r"^[0-9a-f]{40}$")
+    revision: Annotated[str | None, BUILT_IN] = Field(default=None, pattern=r"^[0-9a-f]{40}$")
     max_length: int = Field(default=512, ge=32, le=32_768)
-    attention_dropout: Probability | None = None  # None keeps the encoder's own.
-    hidden_dropout: Probability | None = None
-    adapter_rank: Positive | None = None  # None trains every weight.
+    attention_dropout: Annotated[Probability | None, BUILT_IN] = None  # None keeps the encoder's own.
+    hidden_dropout: Annotated[Probability | None, BUILT_IN] = None
+    adapter_rank: Annotated[Positive | None, BUILT_IN] = None  # None trains every weight.
     # What "auto" means in prediction on a CPU: the first of these that it is fast at, or else fp32.
-    cpu_precision: Literal["fp32", "bf16", "int8", "bf16,int8"] = "fp32"
+    cpu_precision: Annotated[Literal["fp32", "bf16", "int8", "bf16,int8"], ADJUSTABLE] = "fp32"
 
     @property
     def keeps_pretrained(self) -> bool:
@@ -87,9 +95,10 @@ class EncoderConfig(Settings):
 
 class SelectorConfig(EncoderConfig):
     kind: Literal["single", "two-hop"] = "single"
-    top_k: Positive = 3
-    coverage: float = Field(default=1.0, gt=0, le=1)  # Two-hop: stop short of top_k when this sure.
-    screen: Probability = 0.0  # Two-hop: the encoder skips paragraphs whose words make them less likely.
+    top_k: Annotated[Positive, ADJUSTABLE] = 3
+    # Two-hop: it stops short of top_k when this sure, and skips paragraphs that their words make less likely.
+    coverage: Annotated[float, ADJUSTABLE] = Field(default=1.0, gt=0, le=1)
+    screen: Annotated[Probability, ADJUSTABLE] = 0.0
 
 
 class GraphConfig(Settings):
@@ -168,7 +177,8 @@ class JointConfig(ReaderConfig):
     support_weight: float = Field(default=5.0, ge=0)
     heads: Literal["cascade", "mlp"] = "cascade"  # The answer's. Only the cascade is in the papers.
     encoder_heads: bool = False  # In no paper; it helps when there is little training data.
-    frozen: bool = False  # Whether only the layers above the encoder learn. Training then stores its states.
+    # Whether only the layers above the encoder learn. Training then stores its states.
+    frozen: Annotated[bool, BUILT_IN] = False
 
     @property
     def keeps_pretrained(self) -> bool:

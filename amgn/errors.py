@@ -12,6 +12,10 @@ class UserError(ValueError):
     """A fault in a file or a setting. Its message is all that the user needs."""
 
 
+class CutOffError(UserError):
+    """A file ends inside a value."""
+
+
 def printable(text: str) -> str:
     """Escape control characters, so that text from a file cannot drive the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

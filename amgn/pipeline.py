@@ -9,30 +9,24 @@ from typing import Self
 
 import torch
 
-from amgn.config import CitingConfig, EncoderConfig
-from amgn.data.example import Example
+from amgn.config import CitingConfig
+from amgn.data.example import Example, Selection
 from amgn.data.records import parse_question, parse_unlabelled
-from amgn.data.selection import Selection
 from amgn.errors import UserError
 from amgn.explain.explanation import Explanation
 from amgn.features.casing import recase
-from amgn.features.tokens import PairEncoder
-from amgn.nn.bert_layers import skip_padding
-from amgn.nn.lora import merge_adapters
-from amgn.nn.precision import resolve, set_precision
+from amgn.nn.precision import resolve
 from amgn.prediction import Prediction
-from amgn.readers import reader_type
 from amgn.readers.base import Answerer, Reader
 from amgn.readers.decoding import or_not_found, with_ruling
 from amgn.readers.judge import Judge
 from amgn.retrieval import Collection, Retriever
 from amgn.retrieval.documents.files import Source
 from amgn.retrieval.hops import MAX_HOPS, retrieve
-from amgn.saving import checkpoint
+from amgn.saving import checkpoint, components
 from amgn.saving.locate import locate
 from amgn.saving.model_config import ModelConfig
-from amgn.selectors import SELECTORS, Selector
-from amgn.text.hub_tagger import HubTagger
+from amgn.selectors import Selector
 from amgn.utils.pretrained import fetch
 
 Paragraphs = Sequence[tuple[str, Sequence[str]]]
@@ -46,7 +40,6 @@ _WINDOW_PARAGRAPHS = 1_000  # The selector holds a reading of each, so a window 
 class Pipeline:
     config: ModelConfig
     selector: Selector
-    encode_pair: PairEncoder
     reader: Reader
     answer: Answerer
     device: torch.device
@@ -69,30 +62,12 @@ class Pipeline:
         config = checkpoint.load_config(folder)
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         precisions = tuple(resolve(precision, part, device) for part in (config.selector, config.reader))
-        selector = SELECTORS[config.selector.kind](
-            config.selector, checkpoint.load_architecture(folder / "selector"), pretrained=False
-        )
-        architecture = checkpoint.load_architecture(folder / "reader")
-        reader = reader_type(config.reader.kind)(config.reader, config.graph, architecture, pretrained=False)
-        parts: dict[str, Selector | Reader] = {"selector": selector, "reader": reader}
-        for name, module in parts.items():
-            checkpoint.load_weights(module, folder / checkpoint.WEIGHTS, f"{name}.")
-            for_prediction(module, device, precision)
-        if reader.tagger:
-            place_tagger(reader.tagger, config.reader, device, precision)
-        encode = PairEncoder(
-            checkpoint.load_tokenizer(folder / "selector", config.selector).backend_tokenizer,
-            config.selector.max_length,
-        )
-        answer = reader.answerer(
-            checkpoint.load_tokenizer(folder / "reader", config.reader).backend_tokenizer
-        )
-        judge = None
-        if config.judge:
-            judge = cache(partial(_load_judge, folder.absolute(), config.judge, device, precision))
-            if config.judge.adapter_rank:
-                fetch(config.judge.encoder, config.judge.revision)
-        return cls(config, selector, encode, reader, answer, device, precisions, judge)
+        load = partial(components.load, config=config, folder=folder, device=device, precision=precision)
+        selector, reader = load("selector"), load("reader")
+        if config.judge and config.judge.keeps_pretrained:  # Now, so that no later question needs a network.
+            fetch(config.judge.encoder, config.judge.revision)
+        judge = cache(partial(load, "judge", folder=folder.absolute())) if config.judge else None
+        return cls(config, selector, reader, reader.answerer(reader.tokenizer), device, precisions, judge)
 
     def __call__(self, question: str, paragraphs: Paragraphs) -> Prediction:
         """Answer from (title, sentences) pairs."""
@@ -220,35 +195,8 @@ class Pipeline:
 
     def _select(self, asked: Sequence[Example]) -> list[Selection]:
         readable = [example for example in asked if example.readable()]
-        chosen = iter(self.selector.select(self.encode_pair, readable) if readable else ())
+        chosen = iter(self.selector.select(readable) if readable else ())
         return [next(chosen) if example.readable() else Selection([]) for example in asked]
-
-
-def _load_judge(folder: Path, config: EncoderConfig, device: torch.device, precision: str) -> Judge:
-    tokenizer = checkpoint.load_tokenizer(folder / "judge", config).backend_tokenizer
-    judge = Judge(config, checkpoint.load_architecture(folder / "judge"), tokenizer, pretrained=False)
-    checkpoint.load_weights(judge, folder / checkpoint.WEIGHTS, "judge.")
-    for_prediction(judge, device, precision)
-    return judge
-
-
-def for_prediction(module: Selector | Reader | Judge, device: torch.device, precision: str = "auto") -> None:
-    """Make a trained module predict as fast as it can, in place. Training ranks distractors with it too."""
-    merge_adapters(module)
-    module.to(device).eval()
-    if device.type == "cpu":
-        skip_padding(module.pretrained()[0], first_token_only=not isinstance(module, Reader))
-    set_precision(module.pretrained()[0], resolve(precision, module.config, device))
-
-
-def place_tagger(
-    tagger: HubTagger, reader: EncoderConfig, device: torch.device, precision: str = "auto"
-) -> None:
-    """The same for a reader's tagger, which runs in the arithmetic of that reader's encoder."""
-    arithmetic = resolve(precision, reader, device)
-    if device.type == "cpu":
-        skip_padding(tagger.model.base_model)
-    set_precision(tagger.model.to(device).base_model, arithmetic)
 
 
 def windows(examples: Iterable[Example], batch_size: int) -> Iterator[list[Example]]:

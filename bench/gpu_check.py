@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SOURCES = [str(ROOT / folder) for folder in (".", "kernels", "train")]
 # In order, each with its share of the time. What has never run on a GPU comes first.
 STEPS = {"training": 6, "tiles": 2, "layers": 2, "model": 4, "benchmarks": 2, "sanitizer": 1.5, "parity": 2}
-_MODELS = ("pydantic", "spacy", "transformers", "peft", "pyarrow", "tensorboard", "deepspeed")
+_MODELS = ("pydantic", "spacy", "transformers", "pyarrow", "tensorboard", "deepspeed")
 _GRACE_SECONDS = 15  # After an interrupt, for pytest to print the failures that it has.
 _NOT_THE_GPU = "cpp or ahead or on_host or cuda_source or onednn"
 _PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rfE", "-p", "no:cacheprovider"]

@@ -17,7 +17,7 @@ from amgn.nn.encoder import load_architecture
 from amgn.nn.scratch import scratch_tokenizer
 from amgn.readers import reader_type
 from amgn.selectors import SELECTORS
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 
 TRAIN, DEV = (str(files("amgn") / f"sample/{name}.json") for name in ("train", "dev"))
 INPUTS = Path(__file__).parent / "inputs"
@@ -73,16 +73,18 @@ def features(*settings):
 
 
 def reader(recipe):
-    torch.manual_seed(0)
-    return reader_type(recipe.reader.kind)(
-        recipe.reader, recipe.graph, load_architecture(recipe.reader), pretrained=False
-    )
+    return _component(reader_type(recipe.reader.kind), recipe.reader, recipe.graph)
 
 
 def selector(recipe):
+    return _component(SELECTORS[recipe.selector.kind], recipe.selector)
+
+
+def _component(kind, config, *more):
     torch.manual_seed(0)
-    config = recipe.selector
-    return SELECTORS[config.kind](config, load_architecture(config), pretrained=False)
+    component = kind(config, *more, load_architecture(config), pretrained=False)
+    component.tokenizer = tokenizer().backend_tokenizer
+    return component
 
 
 def save_encoder(folder, seed=0):

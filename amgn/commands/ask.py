@@ -11,10 +11,10 @@ from amgn.data.files import read
 from amgn.data.records import MAX_QUESTION_CHARS, parse_question, parse_unlabelled
 from amgn.errors import UserError, printable
 from amgn.explain import terminal
-from amgn.features.dropped import report_dropped
+from amgn.features.features import report_dropped
 from amgn.prediction import Prediction
 from amgn.retrieval import Collection
-from amgn.text.spaces import is_blank
+from amgn.text.words import is_blank
 from amgn.utils.atomic import refuse_to_replace, write_text
 from amgn.utils.command import note
 

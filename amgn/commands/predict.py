@@ -16,7 +16,7 @@ from amgn.data.journal import Entry, Job, Journal, digest_question, hold_journal
 from amgn.data.records import parse_question_alone, parse_unlabelled
 from amgn.data.submission import Submission, is_submission
 from amgn.errors import UserError
-from amgn.features.dropped import report_dropped
+from amgn.features.features import report_dropped
 from amgn.saving.locate import digest_model, locate
 from amgn.utils.atomic import refuse_to_replace, write_text
 from amgn.utils.command import note

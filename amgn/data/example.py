@@ -2,13 +2,13 @@
 
 import html
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
 from amgn.errors import UserError
-from amgn.text.spaces import is_blank
+from amgn.text.words import is_blank
 
 # Whose rules a question is answered and scored by.
 Convention = Literal["hotpotqa", "2wiki", "musique", "squad", "longbench"]
@@ -140,3 +140,17 @@ class Example:
     def is_covered_by(self, indices: Iterable[int]) -> bool:
         """Whether these paragraphs include every one that a supporting fact names."""
         return self._needed() <= {_paragraph_of(self.paragraphs[i].cite(0)) for i in indices}
+
+
+@dataclass(frozen=True)
+class Selection:
+    paragraphs: list[int]  # Indices into the example's, best first.
+    # The probability that two of them are the pair needed, from a selector that scores pairs.
+    pairs: dict[frozenset[int], float] = field(default_factory=dict)
+
+    def around(self, cited: Collection[int]) -> "Selection":
+        """Only the paragraphs `cited`, and the likeliest of the pairs that have most of them."""
+        pair = max(self.pairs, key=lambda p: (len(p.intersection(cited)), self.pairs[p]), default=frozenset())
+        kept = pair.union(cited)
+        pairs = {pair: probability for pair, probability in self.pairs.items() if pair <= kept}
+        return Selection([index for index in self.paragraphs if index in kept], pairs)

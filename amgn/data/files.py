@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from amgn.data.bundles import unbundle
-from amgn.data.csv_rows import csv_records
+from amgn.data.csv_records import csv_records
 from amgn.data.fields import record_id
-from amgn.errors import UserError, regular_file
+from amgn.errors import CutOffError, UserError, regular_file
 from amgn.utils.charset import encoding_of
-from amgn.utils.json_text import CutOffError, JsonStream
-from amgn.utils.packed import DAMAGE, open_unpacked
+from amgn.utils.compressed import DAMAGE, open_unpacked
+from amgn.utils.json_text import json_values
 
 T = TypeVar("T")
 
@@ -120,7 +120,7 @@ def _values(file: Any, room: int) -> Iterator[Any]:
         encoding = encoding_of(file.read(room)) or encoding  # All of it: an ASCII start says nothing.
         file.seek(0)
     with io.TextIOWrapper(file, encoding, newline="") as text:
-        yield from JsonStream(text, room) if is_json else csv_records(text, room)
+        yield from (value for value, _ in json_values(text, room)) if is_json else csv_records(text, room)
 
 
 def _columnar_records(file: Any, head: bytes, room: int) -> Iterator[Any]:

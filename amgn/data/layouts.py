@@ -20,7 +20,7 @@ from amgn.data.fields import (
     whole,
 )
 from amgn.errors import UserError
-from amgn.text.spaces import squeezed
+from amgn.text.words import squeezed
 
 _PASSAGE = re.compile(r"^[^\S\n]*Passage[^\S\n]\d+:[^\S\n]*\n", re.MULTILINE)
 

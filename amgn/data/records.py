@@ -11,7 +11,7 @@ from amgn.data.fields import QUESTION_KEYS, Record, field, first_key, is_unicode
 from amgn.data.layouts import Layout, Prose, layout_of
 from amgn.errors import UserError
 from amgn.text.sentences import split_sentences
-from amgn.text.spaces import is_blank, plain_spaces
+from amgn.text.words import is_blank, plain_spaces
 
 # Far above HotpotQA, whose questions reach about 650 characters and paragraphs 8,300.
 MAX_QUESTION_CHARS = 10_000

@@ -1,5 +1,7 @@
 """What the reader sees of one question: tokens, nodes, edges and targets."""
 
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 ANSWER_TYPES = ("span", "yes", "no")
@@ -54,3 +56,15 @@ class Features:
         """Every node's tokens: the entities, the sentences, then the other kinds."""
         starts = self.entity_start + self.sentence_start + self.other_start
         return list(zip(starts, self.entity_end + self.sentence_end + self.other_end, strict=True))
+
+
+def report_dropped(rows: Iterable[Sequence[int]]) -> str:
+    """One line from each question's `Features.dropped`."""
+    totals: Counter[str] = Counter()
+    affected: Counter[str] = Counter()
+    for row in rows:
+        counts = {name: count for name, count in zip(DROPPED, row, strict=True) if count}
+        totals.update(counts)
+        affected.update(counts.keys())
+    parts = [f"{totals[name]:,} {name} ({affected[name]:,} questions)" for name in DROPPED if totals[name]]
+    return "dropped: " + (", ".join(parts) or "nothing")

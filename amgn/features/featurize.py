@@ -10,11 +10,10 @@ from tokenizers import Tokenizer
 from amgn.config import GraphConfig
 from amgn.data.example import Example
 from amgn.errors import UserError
-from amgn.features.alignment import TokenAlignment
 from amgn.features.features import NO_ANSWER, NO_SPAN, UNLABELLED, Features
 from amgn.features.labels import answer_paragraphs, lacks_answer, locate_answer
 from amgn.features.relevance import Relevance
-from amgn.features.tokens import PairEncoder, Tokens, no_words
+from amgn.features.tokens import PairEncoder, TokenAlignment, Tokens, no_words
 from amgn.graph.build import build_edges
 from amgn.graph.nodes import QUESTION, Node, QuestionNodes
 from amgn.graph.schema import BASE_KINDS, Schema

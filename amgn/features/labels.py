@@ -6,10 +6,9 @@ from itertools import islice
 
 from amgn.data.example import Example, Fact, Labels, Paragraph
 from amgn.data.metrics import score_question
-from amgn.features.alignment import TokenAlignment
 from amgn.features.features import ANSWER_TYPES, NO_SPAN
-from amgn.text.spaces import plain_spaces
-from amgn.text.words import stems
+from amgn.features.tokens import TokenAlignment
+from amgn.text.words import plain_spaces, stems
 
 
 def occurrences(answer: str, text: str) -> Iterator[tuple[int, int, bool, bool]]:

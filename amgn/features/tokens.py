@@ -1,4 +1,4 @@
-"""Fitting a question and its paragraphs into an encoder's window."""
+"""Fitting a question and its paragraphs into an encoder's window, and the way back to their characters."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence, Set
@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from amgn.data.example import Example, Paragraph
 from amgn.errors import UserError
 from amgn.features.relevance import SLIGHT, Piece, Relevance, question_pieces
-from amgn.text.spaces import plain_spaces
+from amgn.text.words import plain_spaces
 
 _LONGEST_PIECE = 400
 _CHARS_PER_TOKEN = 4  # In English. Other scripts have fewer.
@@ -182,3 +182,20 @@ def _trimmed(spaced: str, offsets: list[tuple[int, int]]) -> list[tuple[int, int
 def no_words(example: Example) -> UserError:
     """The error for a question whose paragraphs give the tokenizer nothing."""
     return UserError(f"question {example.id!r:.80}: the tokenizer finds no word in its paragraphs")
+
+
+class TokenAlignment:
+    def __init__(self, index: int, paragraph: Paragraph, tokens: Tokens, positions: range) -> None:
+        self.index, self.cite, self.positions = index, paragraph.cite, positions
+        text, self.sentences = paragraph.layout()
+        offsets = tokens.offsets[positions.start : positions.stop]
+        self._starts, self._ends = [start for start, _ in offsets], [end for _, end in offsets]
+        self.text = plain_spaces(text)
+
+    def tokens(self, start: int, end: int) -> range:
+        """The token positions that overlap a span of characters."""
+        return self.positions[bisect_right(self._ends, start) : bisect_left(self._starts, end)]
+
+    def holds(self, start: int, end: int) -> bool:
+        """Whether both ends of a span of characters are in the window."""
+        return bool(self.tokens(start, start + 1) and self.tokens(end - 1, end))

@@ -7,7 +7,7 @@ import numpy as np
 
 from amgn.graph.nodes import QUESTION, Node, QuestionNodes
 from amgn.graph.relations import relation
-from amgn.text.titles import find_title
+from amgn.text.names import find_title
 
 
 def paragraph_nodes(nodes: QuestionNodes) -> Iterator[Node]:

@@ -17,8 +17,14 @@ from amgn.errors import UserError
 from amgn.features.batch import TokenBatch
 from amgn.nn.lora import add_adapters
 from amgn.nn.scratch import scratch_architecture
-from amgn.utils.attention import without_cudnn_attention
-from amgn.utils.pretrained import check_size, load_config, load_model, loading, uses_sdpa
+from amgn.utils.pretrained import (
+    check_size,
+    load_config,
+    load_model,
+    loading,
+    uses_sdpa,
+    without_cudnn_attention,
+)
 from amgn.utils.pretrained import load_tokenizer as load_tokenizer
 
 _DROPOUTS = {

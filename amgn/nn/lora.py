@@ -1,15 +1,14 @@
 """Low-rank adapters on a frozen encoder, whose own weights are then fetched by name and never saved."""
 
 import hashlib
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from amgn.config import EncoderConfig
 from amgn.errors import UserError
-from amgn.nn.fixed import fix_key_biases
+from amgn.nn.biases import fix_key_biases
 
 _SCALE = 2
 
@@ -33,14 +32,36 @@ class _Fingerprint(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
-def _adapted(layer: Any, inputs: Tensor) -> Tensor:
-    """What peft's layer computes, without its two further passes over the whole output."""
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    if torch.is_autocast_enabled(rows.device.type):
-        rows = rows.to(torch.get_autocast_dtype(rows.device.type))  # Once for both products.
-    outputs, narrow = layer.base_layer(rows), layer.lora_A["default"](rows)
-    outputs.addmm_(_SCALE * narrow, layer.lora_B["default"].weight.T.to(outputs.dtype))
-    return outputs.view(*inputs.shape[:-1], -1)
+class AdaptedLinear(nn.Module):
+    """A frozen linear layer, plus 2 B A x (Hu et al., 2021). Saved models fix its weights' names."""
+
+    def __init__(self, layer: nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.base_layer = layer
+        self.lora_A = nn.ModuleDict({"default": nn.Linear(layer.in_features, rank, bias=False)})
+        self.lora_B = nn.ModuleDict({"default": nn.Linear(rank, layer.out_features, bias=False)})
+        nn.init.zeros_(self._wide)
+
+    @property
+    def _wide(self) -> Any:
+        return self.lora_B["default"].weight
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """As `nn.Linear`, from (..., I) to (..., O)."""
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        if torch.is_autocast_enabled(rows.device.type):
+            rows = rows.to(torch.get_autocast_dtype(rows.device.type))  # Once for both products.
+        outputs, narrow = self.base_layer(rows), self.lora_A["default"](rows)
+        outputs.addmm_(_SCALE * narrow, self._wide.T.to(outputs.dtype))
+        return outputs.view(*inputs.shape[:-1], -1)
+
+    @torch.no_grad()
+    def merged(self) -> nn.Linear:
+        """The frozen layer, with the adapter folded in."""
+        layer, narrow = self.base_layer, cast(Tensor, self.lora_A["default"].weight)
+        # Not in place, which would copy each page of the mapped file before writing to it.
+        layer.weight.data = torch.addmm(layer.weight, self._wide, narrow, alpha=_SCALE)
+        return layer
 
 
 def add_adapters(encoder: Any, config: EncoderConfig) -> None:
@@ -48,36 +69,20 @@ def add_adapters(encoder: Any, config: EncoderConfig) -> None:
     if not config.keeps_pretrained:
         fix_key_biases(encoder)  # Otherwise they are frozen with the rest.
         return
-    if config.adapter_rank is None:
-        encoder.requires_grad_(False)
-        encoder.fingerprint = _Fingerprint(config.encoder, dict(encoder.named_parameters()))
-        return
-    from peft import LoraConfig, inject_adapter_in_model
-
     # A pooler may not be pretrained at all, so it is trained and saved whole.
     frozen = {name: value for name, value in encoder.named_parameters() if not name.startswith("pooler.")}
-    whole = [value for name, value in encoder.named_parameters() if name not in frozen]
-    layers = [n for n, m in encoder.named_modules() if isinstance(m, nn.Linear) and f"{n}.weight" in frozen]
-    rank = config.adapter_rank
-    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=_SCALE * rank, target_modules=layers), encoder)
-    for name in layers:
-        layer = encoder.get_submodule(name)
-        layer.forward = partial(_adapted, layer)
-    for parameter in whole:
-        parameter.requires_grad_()
+    for parameter in frozen.values():
+        parameter.requires_grad_(False)
+    for name, layer in list(encoder.named_modules()):
+        if config.adapter_rank and isinstance(layer, nn.Linear) and f"{name}.weight" in frozen:
+            encoder.set_submodule(name, AdaptedLinear(layer, config.adapter_rank))
     encoder.fingerprint = _Fingerprint(config.encoder, frozen)
 
 
-@torch.no_grad()
 def merge_adapters(model: nn.Module) -> None:
     """Fold the adapters into the weights, so that prediction pays nothing for them."""
-    for name, module in list(model.named_modules()):
-        if hasattr(module, "lora_A"):
-            layer: Any = module
-            base, narrow, wide = layer.get_base_layer(), layer.lora_A["default"], layer.lora_B["default"]
-            # peft's own merge is slower: it writes into the mapped file's pages, which must each be copied.
-            base.weight.data = torch.addmm(base.weight, wide.weight, narrow.weight, alpha=_SCALE)
-            model.set_submodule(name, base)
+    for name in [name for name, module in model.named_modules() if isinstance(module, AdaptedLinear)]:
+        model.set_submodule(name, cast(AdaptedLinear, model.get_submodule(name)).merged())
 
 
 def saved_state(model: nn.Module) -> dict[str, Tensor]:

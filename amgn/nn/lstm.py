@@ -73,3 +73,10 @@ class BiLSTM(nn.Module):
 def _joined(lstm: Any, dtype: torch.dtype) -> Tensor:
     bias = lstm.bias_ih_l0.to(dtype) + lstm.bias_hh_l0.to(dtype)
     return torch.cat([lstm.weight_ih_l0.to(dtype), bias[:, None], lstm.weight_hh_l0.to(dtype)], 1)
+
+
+def span_ends(states: Tensor, spans: Tensor) -> Tensor:
+    """A BiLSTM's (B, L, 2 D) and (B, S, 2) ranges -> (B, S, 2 D): each direction where it leaves a span."""
+    ahead, behind = states.chunk(2, -1)
+    first, last = spans[..., :1], (spans[..., 1:] - 1).clamp(min=0)
+    return torch.cat([ahead.take_along_dim(last, 1), behind.take_along_dim(first, 1)], -1)

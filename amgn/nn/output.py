@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from amgn.features.batch import Batch
 from amgn.features.features import NO_SPAN, UNLABELLED
 from amgn.nn.masked import mask_logits
-from amgn.nn.terms import term
+from amgn.nn.trainable import term
 
 
 class ReaderOutput(NamedTuple):

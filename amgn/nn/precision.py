@@ -1,20 +1,13 @@
 """Cheaper arithmetic for an encoder that only predicts. The layers above it stay in float32."""
 
-from functools import wraps
-from typing import Any
-
 import torch
 from torch import Tensor, nn
-from transformers.activations import GELUActivation
 
 from amgn.config import EncoderConfig
 from amgn.errors import UserError
-from amgn.nn.bert_layers import BERT_LIKE
 from amgn_kernels.runtime.onednn import int8_product, packed_product
-from amgn_kernels.runtime.torch_private import map_tensors
 
 PRECISIONS = ("auto", "fp32", "bf16", "fp16", "int8")
-_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _WEIGHT_LEVELS = 63  # AVX2 adds two products in 16 bits, which a full 8 bits on both sides would overflow.
 
 
@@ -84,33 +77,3 @@ class Int8Linear(nn.Module):
         outputs = self._product(levels)
         outputs = torch.addcmul(self._bias, outputs, step, out=outputs).addcmul_(low, self._sums)
         return outputs.view(*inputs.shape[:-1], -1)
-
-
-def _is_dense_then_gelu(encoder: Any, name: str) -> bool:
-    activation = getattr(encoder.get_submodule(name), "intermediate_act_fn", None)
-    return encoder.config.model_type in BERT_LIKE and type(activation) is GELUActivation
-
-
-def set_precision(encoder: nn.Module, precision: str) -> None:
-    """Change a Hugging Face encoder in place. Its outputs remain float32."""
-    device, dtype = next(encoder.parameters()).device, _HALVES.get(precision, torch.float32)
-    # By name, so that each old layer is freed as its new one is made.
-    for name in [name for name, layer in encoder.named_modules() if type(layer) is nn.Linear]:
-        layer: Any = encoder.get_submodule(name)
-        if precision == "int8":
-            encoder.set_submodule(name, Int8Linear(layer))
-        elif not packs(precision, device):
-            layer.to(dtype)
-        elif _is_dense_then_gelu(encoder, parent := name.rpartition(".")[0]):
-            encoder.set_submodule(parent, PackedLinear(layer, dtype, gelu=True))
-        else:
-            encoder.set_submodule(name, PackedLinear(layer, dtype))
-    if precision in _HALVES:
-        forward = encoder.forward
-
-        @wraps(forward)
-        def in_half(*args: Any, **kwargs: Any) -> Any:
-            with torch.autocast(device.type, dtype):
-                return map_tensors(Tensor.float, forward(*args, **kwargs))
-
-        encoder.forward = in_half

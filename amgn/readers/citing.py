@@ -7,7 +7,7 @@ from torch import Tensor
 
 from amgn.config import CitingConfig
 from amgn.data.example import Example
-from amgn.features.named import named_pair
+from amgn.features.question import named_pair
 from amgn.text.words import stems
 
 Pairs = Mapping[frozenset[int], float]

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from amgn.config import GraphConfig, JointConfig
-from amgn.data.example import Example
-from amgn.data.selection import Selection
+from amgn.data.example import Example, Selection
 from amgn.explain.explanation import Explanation
 from amgn.features.batch import Batch, TokenBatch, by_length, collate, span_mask
 from amgn.features.features import Features
@@ -20,8 +19,7 @@ from amgn.features.featurize import Featurizer
 from amgn.graph.schema import Schema
 from amgn.nn import encoder
 from amgn.nn.attention import BiAttention
-from amgn.nn.cascade import Cascade
-from amgn.nn.heads import EncoderHeads, MLPHeads
+from amgn.nn.heads import Cascade, EncoderHeads, MLPHeads
 from amgn.nn.output import ReaderOutput, reader_output
 from amgn.nn.trainable import Trainable
 from amgn.readers.base import Answerer, DatasetSpec, Reader

@@ -19,10 +19,9 @@ from amgn.config import EncoderConfig
 from amgn.data.example import Example
 from amgn.features.batch import TokenBatch, by_length, collate_tokens
 from amgn.features.casing import recase
-from amgn.features.labels import answer_paragraphs, is_yes_or_no
-from amgn.features.named import named_pair
-from amgn.features.tokens import PairEncoder
+from amgn.features.question import named_pair
 from amgn.nn import encoder
+from amgn.nn.component import Component, DatasetSpec
 from amgn.nn.lora import add_adapters
 from amgn.nn.trainable import Trainable
 from amgn.readers.base import finite
@@ -78,14 +77,12 @@ def collate_cases(cases: Sequence[Case], device: torch.device) -> CaseBatch:
     return CaseBatch(tokens, torch.tensor([case.yes for case in cases], device=device))
 
 
-class Judge(Trainable):
-    first_token_only = True
+class Judge(Component, Trainable):
+    first_token_only = question_last = True
 
-    def __init__(
-        self, config: EncoderConfig, architecture: PreTrainedConfig, tokenizer: Tokenizer, *, pretrained: bool
-    ) -> None:
+    def __init__(self, config: EncoderConfig, architecture: PreTrainedConfig, *, pretrained: bool) -> None:
         super().__init__()
-        self.config, self._encode = config, PairEncoder(tokenizer, config.max_length, question_last=True)
+        self.config = config
         labels = {str(name).lower(): int(index) for index, name in (architecture.id2label or {}).items()}
         if not {"entailment", "contradiction"} <= labels.keys():
             architecture.num_labels, labels = 2, {"contradiction": 0, "entailment": 1}
@@ -107,14 +104,15 @@ class Judge(Trainable):
 
     def case(self, example: Example, paragraphs: Iterable[int], yes: bool = False) -> Case:
         """A question, with those of its paragraphs that are to decide it."""
-        tokens = self._encode(example.question, [example.paragraphs[index] for index in paragraphs])
+        tokens = self.encode_pair(example.question, [example.paragraphs[index] for index in paragraphs])
         return Case(tokens.ids, tokens.type_ids, int(yes))
 
-    def rows(self, example: Example) -> list[Case]:
-        """The training row of a question whose answer is yes or no. Any other has none."""
-        if not (example.labels and is_yes_or_no(example.labels) and (gold := answer_paragraphs(example))):
-            return []
-        return [self.case(recase(example), gold, example.labels.answer.strip().lower() == "yes")]
+    def dataset_spec(self, part: str, tokenizer: Tokenizer) -> DatasetSpec:
+        def rows(example: Example, _: int, chosen: Sequence[int]) -> list[Case]:
+            yes = bool(example.labels and example.labels.answer.strip().lower() == "yes")
+            return [self.case(recase(example), chosen, yes)]
+
+        return DatasetSpec(Case, rows, collate_cases, ())
 
     def rule(self, asked: Sequence[tuple[Example, Sequence[int]]]) -> list[float]:
         """The probability of yes for each question, given the indices of the paragraphs that are cited."""

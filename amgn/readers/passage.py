@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from amgn.data.example import Example
-from amgn.features.alignment import TokenAlignment
 from amgn.features.batch import TokenBatch, by_length, collate_tokens, span_mask
 from amgn.features.features import DROPPED
 from amgn.features.spans import TextSpans
-from amgn.features.tokens import PairEncoder
+from amgn.features.tokens import PairEncoder, TokenAlignment
 from amgn.nn.masked import mask_logits
 from amgn.prediction import Evidence, Quote
 from amgn.readers.decoding import answer_sentences, best_span

@@ -15,7 +15,6 @@ from amgn.data.records import parse_question
 from amgn.errors import UserError
 from amgn.retrieval import indexing
 from amgn.retrieval.access import barred
-from amgn.retrieval.copies import without_copies
 from amgn.retrieval.documents.files import (
     INDEX_MARKER,
     Source,
@@ -26,16 +25,16 @@ from amgn.retrieval.documents.files import (
     find_files,
     is_index,
 )
-from amgn.retrieval.documents.held import Texts, held_blocks
+from amgn.retrieval.documents.in_memory import Texts, held_blocks
 from amgn.retrieval.documents.limits import Allowance, OverLimitError
 from amgn.retrieval.folder import converted, open_index, write_index
 from amgn.retrieval.hops import retrieve
 from amgn.retrieval.index import Index, content_key, copy_passages, one_of, summed, weighted
 from amgn.retrieval.manifest import FORMAT_VERSION, Manifest
-from amgn.retrieval.passages import Passage, PassageParagraph, split_passages
+from amgn.retrieval.passages import Passage, PassageParagraph, split_passages, without_copies
 from amgn.retrieval.retriever import Retriever, take_turns, unanswered
 from amgn.retrieval.terms import asked_small_names, mentions, names, phrases, terms
-from amgn.text.titles import subject
+from amgn.text.names import subject
 
 FEW = 50  # The selector reads all of so many passages, with no search.
 

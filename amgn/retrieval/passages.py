@@ -1,14 +1,15 @@
 """Documents -> passages that are short enough for the encoders to read whole."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from amgn.data.example import Paragraph
 from amgn.retrieval.documents.blocks import Block
 from amgn.retrieval.documents.limits import Allowance
-from amgn.retrieval.titles import title
+from amgn.retrieval.titles import title, words
 from amgn.text.sentences import split_sentences, wrap
-from amgn.text.spaces import is_blank
+from amgn.text.words import is_blank
 
 PASSAGE_CHARS = 700  # Three of these and a question fit 512 tokens.
 SPLIT_CHARS = 10_000  # Of a record that brings its own sentences. HotpotQA's longest has 8,300.
@@ -137,3 +138,20 @@ def split_passages(
                     seen.clear()
                 seen.add(key)
                 yield passage
+
+
+_MOST_NAMED = 10
+
+
+def without_copies(question: str, passages: Sequence[Passage]) -> list[Passage]:
+    """The first of each. A copy stays if the question or another passage names what tells it apart."""
+    firsts: dict[tuple[tuple[str, ...], str], Passage] = {}
+    pairs = [(passage, firsts.setdefault((passage.headings, passage.body), passage)) for passage in passages]
+    said = set(words(" ".join([question, *(body for _, body in firsts)])))
+    names = cache(lambda places: said.intersection(words(" ".join(places))))
+    named = dict.fromkeys(copy for copy, first in pairs if names(copy.places) - names(first.places))
+    kept = list(named)[:_MOST_NAMED]
+    # The quote should be of the file that was asked about.
+    asked = set(words(question))
+    outdone = {firsts[copy.headings, copy.body] for copy in kept if names(copy.places) & asked}
+    return [*(first for first in firsts.values() if first not in outdone or names(first.places)), *kept]

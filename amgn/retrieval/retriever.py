@@ -6,7 +6,7 @@ from itertools import chain, zip_longest
 
 from amgn.data.example import Paragraph
 from amgn.retrieval.terms import mentions, terms
-from amgn.text.titles import subject
+from amgn.text.names import subject
 from amgn.text.words import TERM
 
 

@@ -8,47 +8,13 @@ from functools import lru_cache
 import regex
 from tantivy import Filter, TextAnalyzerBuilder, Tokenizer
 
-from amgn.text.titles import subject
+from amgn.text.names import subject
 from amgn.text.words import STOP_WORDS, TERM, UNSPACED, fold
 
 # They are few, since a longer list would lose titles such as "See Yourself".
-_STOPPED = (
-    *(
-        "a",
-        "an",
-        "and",
-        "are",
-        "as",
-        "at",
-        "be",
-        "but",
-        "by",
-        "for",
-        "if",
-        "in",
-        "into",
-        "is",
-        "it",
-        "no",
-        "not",
-    ),
-    *(
-        "of",
-        "on",
-        "or",
-        "such",
-        "that",
-        "the",
-        "their",
-        "then",
-        "there",
-        "these",
-        "they",
-        "this",
-        "to",
-        "was",
-    ),
-    *("will", "with"),
+_STOPPED = TERM.findall(
+    "a an and are as at be but by for if in into is it no not of on or such that the their then there these "
+    "they this to was will with"
 )
 ANALYZER = (
     TextAnalyzerBuilder(Tokenizer.simple())

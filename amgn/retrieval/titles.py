@@ -8,9 +8,9 @@ from pathlib import Path
 
 from amgn.retrieval.documents.blocks import shorten, single_spaced
 from amgn.retrieval.documents.files import display_name
-from amgn.text.titles import subject
+from amgn.text.names import subject
 from amgn.text.words import WORD, fold
-from amgn.utils import packed
+from amgn.utils import compressed
 
 _SEPARATOR = re.compile(r"_|(?<!\d)-|-(?!\d)")  # But not the hyphens of a date.
 _BRACKETS = str.maketrans("()", "[]")
@@ -26,7 +26,7 @@ def _readable(name: str) -> str:
 
 def file_name(path: Path) -> str:
     name = Path(display_name(path))
-    return _readable((Path(name.stem) if name.suffix.lower() in packed.SUFFIXES else name).stem)
+    return _readable((Path(name.stem) if name.suffix.lower() in compressed.SUFFIXES else name).stem)
 
 
 def telling_names(files: Sequence[Path]) -> list[tuple[str, ...]]:

@@ -9,6 +9,7 @@ from amgn.utils.checksums import digest_files
 
 PACKAGED = {f"@{name}": Path(__file__).parents[1] / name for name in ("starter", "fast")}
 STARTER = PACKAGED["@starter"]
+RUN = "run.json"  # Beside a model: the recipe that it was trained with.
 
 _ENCODER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*")
@@ -33,7 +34,7 @@ def locate(model: str | Path | None) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(hub[0], allow_patterns=model_files()))
+        return Path(snapshot_download(hub[0], allow_patterns=[*model_files(), RUN]))
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"{model} is not a folder here, and the hub does not give it: {cause}") from None

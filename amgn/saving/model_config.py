@@ -43,9 +43,9 @@ class ModelConfig(Settings):
 
     @property
     def encoders(self) -> dict[str, EncoderConfig]:
-        """Each part's settings, by the name of its folder and of its weights."""
-        parts: dict[str, EncoderConfig] = {"selector": self.selector, "reader": self.reader}
-        return parts | ({"judge": self.judge} if self.judge else {})
+        """Each component's settings, by the name of its folder and its weights, in the order of training."""
+        named = {"selector": self.selector, "judge": self.judge, "reader": self.reader}
+        return {name: config for name, config in named.items() if config}
 
     def graph_schema(self) -> Schema:
         """The schema of the graph that this model's reader uses."""

@@ -5,21 +5,22 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
+from tokenizers import Tokenizer
 from torch import nn
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 
 from amgn.config import SelectorConfig
-from amgn.data.example import Example
-from amgn.data.selection import Selection
+from amgn.data.example import Example, Selection
 from amgn.features.tokens import PairEncoder
 from amgn.nn import encoder
+from amgn.nn.component import Component, DatasetSpec
 from amgn.nn.lora import add_adapters
 from amgn.nn.trainable import Trainable
 
 BATCH_SIZE = 16
 
 
-class Selector(Trainable):
+class Selector(Component, Trainable):
     row_type: ClassVar[type]  # The dataclass of a training row.
     first_token_only = True
 
@@ -33,6 +34,12 @@ class Selector(Trainable):
     def pretrained(self) -> list[nn.Module]:
         return [self.classifier.base_model]
 
+    def dataset_spec(self, part: str, tokenizer: Tokenizer) -> DatasetSpec:
+        encode = PairEncoder(tokenizer, self.config.max_length)
+        return DatasetSpec(
+            self.row_type, lambda example, _, chosen: self.rows(encode, example, chosen), self.collate, ()
+        )
+
     @staticmethod
     @abstractmethod
     def rows(encode: PairEncoder, example: Example, chosen: Sequence[int]) -> Sequence[Any]:
@@ -43,5 +50,5 @@ class Selector(Trainable):
     def collate(rows: Sequence[Any], device: torch.device) -> Any: ...
 
     @abstractmethod
-    def select(self, encode: PairEncoder, examples: Sequence[Example]) -> list[Selection]:
+    def select(self, examples: Sequence[Example]) -> list[Selection]:
         """At most `top_k` readable paragraphs of each example."""

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from amgn.data.example import Example
-from amgn.features.batch import TokenBatch, collate_tokens, span_mask
-from amgn.features.ragged import pad_links, split_tokens
+from amgn.features.batch import TokenBatch, collate_tokens, pad_links, span_mask, split_tokens
 from amgn.features.tokens import PairEncoder
 from amgn.selectors.lexical import LINK_FEATURES, OWN_FEATURES, LexicalFeatures
 

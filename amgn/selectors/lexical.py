@@ -7,7 +7,7 @@ from collections.abc import Sequence, Set
 from itertools import pairwise
 
 from amgn.data.example import Paragraph
-from amgn.text.titles import subject
+from amgn.text.names import subject
 from amgn.text.words import STOP_WORDS, TERM
 
 OWN_FEATURES = 7

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from amgn.data.example import Example
-from amgn.data.selection import Selection
+from amgn.data.example import Example, Selection
 from amgn.features.batch import by_length
-from amgn.features.tokens import PairEncoder
 from amgn.nn import encoder
 from amgn.selectors.base import BATCH_SIZE, Selector
 from amgn.selectors.candidates import Pair, PairBatch, collate_pairs, encode_pairs
@@ -29,8 +27,8 @@ class SingleSelector(Selector):
         return F.binary_cross_entropy_with_logits(output, batch.relevant.float(), reduction="none")
 
     @torch.inference_mode()
-    def select(self, encode: PairEncoder, examples: Sequence[Example]) -> list[Selection]:
-        rows = [encode_pairs(encode, example, example.readable()) for example in examples]
+    def select(self, examples: Sequence[Example]) -> list[Selection]:
+        rows = [encode_pairs(self.encode_pair, example, example.readable()) for example in examples]
         pairs = [pair for row in rows for pair in row]
         # Copies of one paragraph share a score, so that rounding in their batches cannot order them.
         scores: dict[tuple[int, ...], float] = {}

@@ -14,13 +14,11 @@ from torch.nn import functional as F
 from transformers import PreTrainedConfig
 
 from amgn.config import SelectorConfig
-from amgn.data.example import Example
-from amgn.data.selection import Selection
+from amgn.data.example import Example, Selection
 from amgn.features.batch import by_length
-from amgn.features.tokens import PairEncoder
 from amgn.nn import encoder
-from amgn.nn.fixed import fix_bias
-from amgn.nn.terms import term
+from amgn.nn.biases import fix_bias
+from amgn.nn.trainable import term
 from amgn.selectors.base import BATCH_SIZE, Selector
 from amgn.selectors.candidates import (
     CandidateBatch,
@@ -132,10 +130,10 @@ class TwoHopSelector(Selector):
         return pairs + term("paragraphs", 2 * singles.sum(1) / present.sum(1))
 
     @torch.inference_mode()
-    def select(self, encode: PairEncoder, examples: Sequence[Example]) -> list[Selection]:
+    def select(self, examples: Sequence[Example]) -> list[Selection]:
         return [
             choose(pairs, self.config.top_k, *self._enough(example))
-            for example, pairs in zip(examples, self.score_pairs(encode, examples), strict=True)
+            for example, pairs in zip(examples, self.score_pairs(examples), strict=True)
         ]
 
     def _enough(self, example: Example) -> tuple[float, int]:
@@ -149,11 +147,9 @@ class TwoHopSelector(Selector):
         return self.config.coverage, 3 if example.retrieved else 2
 
     @torch.inference_mode()
-    def score_pairs(
-        self, encode: PairEncoder, examples: Sequence[Example]
-    ) -> list[dict[tuple[int, int], float]]:
+    def score_pairs(self, examples: Sequence[Example]) -> list[dict[tuple[int, int], float]]:
         """For each example, the probability of each (first, second). A lone paragraph pairs with itself."""
-        questions = [Shortlist.of(encode, example, example.readable()) for example in examples]
+        questions = [Shortlist.of(self.encode_pair, example, example.readable()) for example in examples]
         # A search has already chosen by words, and a second screen by them loses a tenth of the right pairs.
         questions = [q if e.retrieved else self._screen(q) for e, q in zip(examples, questions, strict=True)]
         pairs = [pair for question in questions for pair in question.pairs]

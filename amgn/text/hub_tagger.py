@@ -9,8 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForTokenClassification
 
 from amgn.text.words import Span
-from amgn.utils.attention import without_cudnn_attention
-from amgn.utils.pretrained import load_config, load_model, load_tokenizer
+from amgn.utils.pretrained import load_config, load_model, load_tokenizer, without_cudnn_attention
 
 _OVERLAP = 16  # Tokens that two windows of a long text share.
 _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 768, 16_384  # Larger batches would leave a CPU's cache.

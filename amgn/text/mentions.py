@@ -9,8 +9,8 @@ from typing import Any
 
 from amgn.errors import UserError
 from amgn.text.hub_tagger import HubTagger
+from amgn.text.names import subject
 from amgn.text.sentences import english
-from amgn.text.titles import subject
 from amgn.text.words import Span
 
 Tagger = Callable[[Sequence[str]], list[list[Span]]]

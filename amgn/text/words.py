@@ -2,19 +2,14 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from importlib.metadata import distribution
-from runpy import run_path
+from importlib.resources import files
 
 import regex
 
-from amgn.text.spaces import is_blank
-
 Span = tuple[int, int]  # A half-open range of characters.
 
-# spaCy's, read from its file because importing spaCy takes seconds. Saved models have learnt on these.
-STOP_WORDS: set[str] = run_path(str(distribution("spacy").locate_file("spacy/lang/en/stop_words.py")))[
-    "STOP_WORDS"
-]
+# The English list of spaCy 3.8 (MIT licence). Saved models have learnt on exactly these.
+STOP_WORDS = frozenset(files(__package__).joinpath("stop_words.txt").read_text("utf-8").split())
 # What names, titles and lexical features are compared by. Saved models have learnt on exactly these.
 TERM = re.compile(r"\w+")
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -98,3 +93,21 @@ def stems(text: str) -> set[str]:
     return {
         w.removesuffix("s")[:_STEM] if w.isalpha() else w for w in set(WORD.findall(fold(text))) - STOP_WORDS
     }
+
+
+_WHITESPACE = re.compile(r"[^\S ]")
+_VISIBLE = re.compile(r"[^\s\x00-\x1f\xad\u200b-\u200f\u2060\ufeff]")
+
+
+def plain_spaces(text: str) -> str:
+    """The same offsets, with all white space plain: no-break spaces give HotpotQA's distractors away."""
+    return _WHITESPACE.sub(" ", text)
+
+
+def is_blank(text: str) -> bool:
+    return _VISIBLE.search(text) is None
+
+
+def squeezed(text: str) -> str:
+    """In lower case, and without white space."""
+    return "".join(text.lower().split())

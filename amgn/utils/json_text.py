@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from amgn.errors import UserError, regular_file
+from amgn.errors import CutOffError, UserError, regular_file
 
 MAX_NESTING = 100
 MAX_NUMBER_CHARS = 100
@@ -15,12 +15,7 @@ TOO_DEEP = f"lists and objects are nested past the limit of {MAX_NESTING} levels
 
 _CHUNK = 1 << 17
 _LONGEST_TOKEN = 12  # A cut in "-Infinity" or in a pair of \u escapes is reported this far from the end.
-_VISIBLE = re.compile(r"[^ \t\r\n\ufeff]")  # Files that were joined keep their byte-order marks.
-_RECORD_START = re.compile(r"[^\s,\[\]\ufeff]")
-
-
-class CutOffError(UserError):
-    """The text ends inside a value."""
+_GAP = re.compile(r"[\s,\[\]\ufeff]*")  # Files that were joined keep their byte-order marks.
 
 
 def number(text: str) -> int | float:
@@ -98,83 +93,50 @@ def load_object(path: Path, max_bytes: int = 1_000_000) -> dict[str, Any]:
     return value
 
 
-class JsonStream:
-    """The values of a text, with the items of a top-level array one by one. Only one is held at a time."""
+def json_values(
+    text: TextIO, max_value_chars: int, decode: Callable[[str, int], tuple[Any, int]] = _decode
+) -> Iterator[tuple[Any, int]]:
+    """Each value of JSON Lines or of an array, with its first line. Only one is held at a time.
 
-    def __init__(
-        self, text: TextIO, max_value_chars: int, decode: Callable[[str, int], tuple[Any, int]] = _decode
-    ) -> None:
-        self._text, self._max_value_chars, self._decode = text, max_value_chars, decode
-        self._buffer, self._at = "", 0
-        self._line, self._counted = 1, 0
-
-    @property
-    def line(self) -> int:
-        """The line that has been reached."""
-        self._line += self._buffer.count("\n", self._counted, self._at)
-        self._counted = self._at
-        return self._line
-
-    def with_lines(self) -> Iterator[tuple[Any, int]]:
-        """Each value with its first line. Commas and the brackets of arrays only separate them."""
-        while self._peek(_RECORD_START):
-            line = self.line
-            yield self._value(), line
-
-    def __iter__(self) -> Iterator[Any]:
-        while first := self._peek():
-            if first == "[":
-                yield from self._items()
-            else:
-                yield self._value()
-
-    def _items(self) -> Iterator[Any]:
-        self._at += 1
-        if self._peek() != "]":
-            yield self._value()
-            while (separator := self._peek()) != "]":
-                if not separator:
-                    raise CutOffError("the array is not closed")
-                if separator != ",":
-                    raise UserError(f"not valid JSON: expected a comma before {self._excerpt(self._at)}")
-                self._at += 1
-                self._peek()
-                yield self._value()
-        self._at += 1
-
-    def _read_more(self) -> bool:
-        held = len(self._buffer) - self._at
-        if held > self._max_value_chars:
-            raise UserError(f"one value unpacks past the limit of {self._max_value_chars:,} characters")
-        # A value that is not yet whole is parsed again from its start, so the buffer grows geometrically.
-        more = self._text.read(max(_CHUNK, min(3 * held, self._max_value_chars - held)))
-        if more:
-            self._line, self._counted = self.line, 0
-            self._buffer, self._at = self._buffer[self._at :] + more, 0
-        return bool(more)
-
-    def _peek(self, wanted: re.Pattern[str] = _VISIBLE) -> str:
-        """Move to the next such character, and return it. It is empty at the end."""
-        while not (found := wanted.search(self._buffer, self._at)):
-            self._at = len(self._buffer)
-            if not self._read_more():
-                return ""
-        self._at = found.start()
-        return found[0]
-
-    def _value(self) -> Any:
-        while True:
-            try:
-                value, self._at = self._decode(self._buffer, self._at)
-                return value
-            except json.JSONDecodeError as error:
-                open_string = error.msg.startswith("Unterminated string")
-                rest = self._buffer[error.pos : error.pos + _LONGEST_TOKEN + 1]
-                fault = f"not valid JSON: {error.msg.removesuffix(' at')} at {self._excerpt(error.pos)}"
-            if (open_string or len(rest) <= _LONGEST_TOKEN) and self._read_more():
+    The standard decoder reads each value. Commas and the array's brackets only separate them.
+    """
+    buffer, at, line, open_arrays, ended = "", 0, 1, 0, False
+    while True:
+        gap = _GAP.match(buffer, at)[0]  # type: ignore[index]
+        at, line, open_arrays = (
+            at + len(gap),
+            line + gap.count("\n"),
+            open_arrays + gap.count("[") - gap.count("]"),
+        )
+        if open_arrays > MAX_NESTING:
+            raise UserError(TOO_DEEP)
+        if ended and at == len(buffer):
+            if open_arrays > 0:
+                raise CutOffError("the array is not closed")
+            return
+        try:
+            value, end = decode(buffer, at)
+        except RecursionError:
+            raise UserError(f"the record at line {line}: {TOO_DEEP}") from None
+        except json.JSONDecodeError as error:
+            rest = buffer[error.pos : error.pos + 30]
+            in_string = error.msg.startswith("Unterminated string")
+            may_go_on = in_string or len(rest) <= _LONGEST_TOKEN
+            if ended or not may_go_on:
+                is_cut = in_string or (may_go_on and not rest.rstrip().endswith(("}", "]")))
+                cause = f"not valid JSON: {error.msg.removesuffix(' at')} at {rest!r}"
+                raise (CutOffError if is_cut else UserError)(
+                    f"the record at line {line} is {cause}"
+                ) from None
+        else:
+            if ended or end < len(buffer):  # Or it may be the start of a longer number.
+                yield value, line
+                at, line = end, line + buffer.count("\n", at, end)
                 continue
-            closed = len(rest) > _LONGEST_TOKEN or rest.rstrip().endswith(("}", "]"))
-            raise UserError(fault) if closed and not open_string else CutOffError(fault)
-
-    def _excerpt(self, position: int) -> str:
-        return repr(self._buffer[position : position + 30])
+        if (held := len(buffer) - at) > max_value_chars:
+            raise UserError(
+                f"the record at line {line} unpacks past the limit of {max_value_chars:,} characters"
+            )
+        # A value that is not yet whole is read again from its start, so the buffer grows geometrically.
+        more = text.read(max(_CHUNK, min(3 * held, max_value_chars - held)))
+        buffer, at, ended = buffer[at:] + more, 0, not more

@@ -10,6 +10,7 @@ from typing import Any
 
 import huggingface_hub
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules import module as torch_module
 from transformers import (
     AutoConfig,
@@ -260,3 +261,14 @@ def load_model(
 def uses_sdpa(model: PreTrainedModel) -> bool:
     """Whether its attention is PyTorch's own, which takes a boolean mask. transformers has no public call."""
     return model.config._attn_implementation == "sdpa"
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Rule out the kernel that torch prefers on recent GPUs.
+
+    It plans each new shape slowly. With a mask, it also gives NaN gradients at some lengths where a row's
+    scores are all very low, as they are in RoBERTa-large.
+    """
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield

@@ -1,8 +1,10 @@
-"""Starting and ending a command quickly. torch and transformers make a million objects that never die."""
+"""Settings of the whole process: starting and ending quickly, and keeping freed memory between batches."""
 
 import atexit
+import ctypes
 import gc
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,3 +30,17 @@ def quick_process() -> Iterator[None]:
     except SystemExit as end:
         succeeded = not end.code
         raise
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory(*, shapes_recur: bool = False) -> None:
+    """glibc returns each batch's activations to the system, and the next batch faults them in again."""
+    # oneDNN keeps code for 1,024 shapes, 250 MB of it, though few recur unless batches are padded to few.
+    if not shapes_recur:
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

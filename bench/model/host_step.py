@@ -16,7 +16,7 @@ from torch.profiler import ProfilerActivity, profile
 from amgn.features.batch import collate
 from amgn.readers.amgn.model import AMGNReader
 from amgn_train.ranks import join
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from amgn_train.trainer import Stage, Trainer
 from bench.model import synthetic
 

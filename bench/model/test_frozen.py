@@ -37,23 +37,26 @@ def _one_core() -> Iterator[None]:
 def _stage(data: str, cache: Path, *settings: str) -> tuple[Any, Any]:
     """A recipe and its reader's stage. The first distractor stands in for the selector's choice."""
     from amgn.nn import encoder
-    from amgn.pipeline import for_prediction
     from amgn.readers.amgn.model import AMGNReader
+    from amgn.saving.components import for_prediction
+    from amgn_train.data.choices import shuffled
     from amgn_train.data.prepare import Preparation
     from amgn_train.data.questions import Questions
     from amgn_train.data.states import States
     from amgn_train.ranks import Ranks
-    from amgn_train.recipe import load_recipe
+    from amgn_train.recipe_loading import load_recipe
     from amgn_train.trainer import Stage
 
     recipe: Any = load_recipe("study", [f"cache_dir={cache}", *settings])
     reader = AMGNReader(
         recipe.reader, recipe.graph, encoder.load_architecture(recipe.reader), pretrained=True
     )
-    tokenizer = encoder.load_tokenizer(recipe.reader.encoder).backend_tokenizer
+    tokenizer = reader.tokenizer = encoder.load_tokenizer(recipe.reader.encoder).backend_tokenizer
     questions = Questions(data, _QUESTIONS, unique_ids=False)
     spec, preparation = reader.dataset_spec("", tokenizer), Preparation(questions, recipe)
-    rows = preparation.features(spec, tokenizer, [(e.gold() + e.distractors())[:3] for e in questions])
+    rows = preparation.rows(
+        "reader", reader, spec, shuffled([(e.gold() + e.distractors())[:3] for e in questions], 0)
+    )
     if recipe.frozen:
         for_prediction(encoding := copy.deepcopy(reader), DEVICE)
         reader.stored_states = States(encoding, preparation.cache).store(rows, Ranks(DEVICE))

@@ -16,7 +16,8 @@ from amgn.readers.amgn.model import AMGNReader
 from amgn_kernels.bench.results import Results, hardware
 from amgn_kernels.bench.timing import DEVICE, interleave
 from amgn_train.ranks import join
-from amgn_train.recipe import Recipe, load_recipe
+from amgn_train.recipe import Recipe
+from amgn_train.recipe_loading import load_recipe
 from bench.model import synthetic
 from bench.model.steps import Steps
 

@@ -16,7 +16,8 @@ from amgn_kernels.bench.results import Results
 from amgn_kernels.bench.timing import DEVICE, Run, Timing, interleave, peak_megabytes
 from amgn_train.hardware import for_device
 from amgn_train.ranks import Ranks
-from amgn_train.recipe import Recipe, load_recipe
+from amgn_train.recipe import Recipe
+from amgn_train.recipe_loading import load_recipe
 from bench.model import synthetic
 from bench.model.steps import Steps
 from bench.model.timeline import split_by_stage, split_prediction
@@ -92,7 +93,6 @@ def test_prediction(benchmark: Any, results: Results, rehearse: bool, request: p
     from amgn.data.files import read
     from amgn.data.records import parse_unlabelled
     from amgn.features.featurize import Featurizer
-    from amgn.features.tokens import PairEncoder
     from amgn.nn.scratch import scratch_tokenizer
     from amgn.pipeline import Pipeline
     from amgn.saving.checkpoint import load_tokenizer
@@ -109,13 +109,10 @@ def test_prediction(benchmark: Any, results: Results, rehearse: bool, request: p
         recipe = load_recipe(name, ["graph.mentions=rules"])
         tokenizer = scratch_tokenizer(p.layout()[0] for e in examples for p in e.paragraphs).backend_tokenizer
         untrained = _untrained(recipe, name).eval()
+        selector = SingleSelector(recipe.selector, synthetic.architecture(name), pretrained=False)
+        selector.tokenizer = tokenizer
         pipeline = Pipeline(
-            recipe,
-            SingleSelector(recipe.selector, synthetic.architecture(name), pretrained=False).to(DEVICE).eval(),
-            PairEncoder(tokenizer, recipe.selector.max_length),
-            untrained,
-            untrained.answerer(tokenizer),
-            DEVICE,
+            recipe, selector.to(DEVICE).eval(), untrained, untrained.answerer(tokenizer), DEVICE
         )
     selections, reader = pipeline.select(examples), pipeline.reader
     assert isinstance(reader, AMGNReader), "this profile is of AMGN's stages"

@@ -77,7 +77,7 @@ def test_against_onnx_runtime(
     from amgn.pipeline import Pipeline
     from amgn.saving.checkpoint import load_tokenizer
     from amgn.saving.locate import locate
-    from amgn.utils.memory import keep_freed_memory
+    from amgn.utils.process import keep_freed_memory
 
     keep_freed_memory()
     examples, folder = list(read(data, parse_unlabelled))[-_QUESTIONS:], locate("@fast")
@@ -86,7 +86,7 @@ def test_against_onnx_runtime(
     encode = PairEncoder(load_tokenizer(folder / "reader", reader).backend_tokenizer, reader.max_length)
     texts = {
         selector.encoder: [
-            t.ids for e in examples for t in pipeline.encode_pair.each(e.question, e.paragraphs)
+            t.ids for e in examples for t in pipeline.selector.encode_pair.each(e.question, e.paragraphs)
         ],
         reader.encoder: [
             encode(e.question, [e.paragraphs[p] for p in selection.paragraphs]).ids

@@ -28,24 +28,32 @@ def _prepare(data: str, cache: str) -> dict[str, float]:
     """All that `small` prepares. The first distractor stands in for the trained selector's choice."""
     from amgn.nn.encoder import load_tokenizer
     from amgn.readers import reader_type
+    from amgn.selectors.single import SingleSelector
+    from amgn_train.data import choices
     from amgn_train.data.batches import epoch_batches
     from amgn_train.data.prepare import Preparation
     from amgn_train.data.questions import Questions
-    from amgn_train.recipe import load_recipe
+    from amgn_train.recipe_loading import load_recipe
     from bench.model import synthetic
 
     recipe = load_recipe("small", [f"cache_dir={cache}"])
-    selector, reader = (
-        load_tokenizer(part.encoder).backend_tokenizer for part in (recipe.selector, recipe.reader)
-    )
     # The rows do not depend on the encoder's size.
-    model = reader_type("amgn")(recipe.reader, recipe.graph, synthetic.architecture("tiny"), pretrained=False)
-    spec = model.dataset_spec("", reader)
+    tiny = synthetic.architecture("tiny")
+    selector = SingleSelector(recipe.selector, tiny, pretrained=False)
+    reader = reader_type("amgn")(recipe.reader, recipe.graph, tiny, pretrained=False)
+    for component in (selector, reader):
+        component.tokenizer = load_tokenizer(component.config.encoder).backend_tokenizer
+    specs = [component.dataset_spec("", component.tokenizer) for component in (selector, reader)]
     start = time.perf_counter()
     questions = Questions(data, None, unique_ids=True)
-    preparation = Preparation(questions, recipe)
-    pairs = preparation.pairs(selector)
-    features = preparation.features(spec, reader, [(e.gold() + e.distractors())[:3] for e in questions])
+    preparation, chosen = (
+        Preparation(questions, recipe),
+        [(e.gold() + e.distractors())[:3] for e in questions],
+    )
+    pairs = preparation.rows(
+        "selector", selector, specs[0], choices.gold_and_distractors(recipe.negatives, 0)
+    )
+    features = preparation.rows("reader", reader, specs[1], choices.shuffled(chosen, 0))
     row = {"questions": len(questions), "seconds": time.perf_counter() - start}
     for name, lengths, size in (("selector", pairs.lengths(), 32), ("reader", features.lengths(), 32)):
         padded = sum(len(batch) * int(lengths[batch].max()) for batch in epoch_batches(lengths, size, 0, 0))
@@ -102,7 +110,7 @@ def test_tagger(benchmark: Any, results: Results, request: pytest.FixtureRequest
     from amgn.data.files import read
     from amgn.data.records import parse_unlabelled
     from amgn.nn.precision import resolve
-    from amgn.pipeline import place_tagger
+    from amgn.saving.components import place_tagger
     from amgn.text.hub_tagger import HubTagger
     from amgn.utils.pretrained import load_tokenizer
 

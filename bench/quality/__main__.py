@@ -1,4 +1,4 @@
-from amgn.utils.memory import keep_freed_memory
+from amgn.utils.process import keep_freed_memory
 from bench.quality.scores import main
 
 keep_freed_memory()

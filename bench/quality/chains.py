@@ -8,8 +8,7 @@ import torch
 from amgn.data.example import Example
 from amgn.prediction import Quote
 from amgn.readers.amgn.chain import GraphExplanation
-from amgn.readers.amgn.links import first_hop_links
-from amgn.readers.amgn.search import find_walks
+from amgn.readers.amgn.search import find_walks, first_hop_links
 
 
 def _covers(example: Example, sentences: Iterable[Quote]) -> bool:

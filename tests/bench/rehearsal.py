@@ -14,7 +14,7 @@ from tests.environments import fresh_clone, python_with
 IMAGE = [
     *("torch", "triton", "setuptools", "numpy", "torch-geometric", "transformers", "matplotlib", "psutil"),
     *("hypothesis", "pytest", "pytest-benchmark", "pytest-xdist"),
-    *("peft", "pyarrow", "tensorboard", "lxml", "xxhash"),
+    *("pyarrow", "tensorboard", "lxml", "xxhash"),
 ]
 # What the manual says to bring to such an image.
 BROUGHT = ["deepspeed", "pydantic", "spacy", "chardet", "tantivy", "pyromark"]

@@ -22,7 +22,7 @@ from amgn_train.data.prepare import Preparation
 from amgn_train.data.questions import Questions
 from amgn_train.ranking import choose_paragraphs
 from amgn_train.ranks import Ranks
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from tests import samples
 
 SHOPS = {"mill": True, "bank": False, "pool": True, "farm": False}
@@ -155,7 +155,8 @@ def test_an_inference_models_own_labels_say_which_way_is_yes():
     config, tokenizer = EncoderConfig(encoder=SCRATCH), samples.tokenizer().backend_tokenizer
     architecture = load_architecture(config)
     architecture.id2label = dict(enumerate(["ENTAILMENT", "NEUTRAL", "CONTRADICTION"]))
-    judge = Judge(config, architecture, tokenizer, pretrained=False).eval()
+    judge = Judge(config, architecture, pretrained=False).eval()
+    judge.tokenizer = tokenizer
     judge.classifier.classifier.bias.data = torch.tensor([20.0, 40, 0])
     assert judge.weigh([judge.case(samples.examples()[0], [0])])[0] > 0.99
 
@@ -180,10 +181,10 @@ def test_the_reader_gets_a_sample_of_yes_and_no_and_a_repeated_file_is_ranked_on
     recipe = load_recipe("tiny", ["reader_yes_no=50", f"cache_dir={tmp_path}"])
     sources = [samples.TRAIN, str(_boolq(tmp_path / "boolq.json", range(100))), samples.TRAIN]
     questions, selector, ranked = Questions(sources, None, unique_ids=False), samples.selector(recipe), []
-    select, encode = selector.select, PairEncoder(samples.tokenizer().backend_tokenizer, 128)
-    selector.select = lambda encode, examples: ranked.extend(examples) or select(encode, examples)
+    select = selector.select
+    selector.select = lambda examples: ranked.extend(examples) or select(examples)
     preparation = Preparation(questions, recipe)
-    chosen = choose_paragraphs(lambda: selector, encode, preparation, recipe, "key", Ranks(samples.CPU))
+    chosen = choose_paragraphs(lambda: selector, preparation, recipe, "key", Ranks(samples.CPU))
     kept = [example.labels.answer for example, reads in zip(questions, chosen, strict=True) if reads]
     spans = [e.labels.answer for e in samples.examples() if e.labels.answer not in ("yes", "no")]
     assert [answer for answer in kept if answer not in ("yes", "no")] == 2 * spans

@@ -10,7 +10,7 @@ from amgn.errors import UserError
 from amgn.features.batch import collate
 from amgn.saving import checkpoint
 from amgn_train import trainer
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from tests import samples
 
 pytestmark = pytest.mark.xdist_group("adapters")

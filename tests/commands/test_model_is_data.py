@@ -22,7 +22,7 @@ from amgn.saving import checkpoint
 from amgn.saving.locate import model_files
 from amgn.text.mentions import MentionFinder
 from amgn.utils import pretrained
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from tests import samples
 
 

@@ -9,10 +9,9 @@ import torch
 
 from amgn import Pipeline
 from amgn.config import Calibration
-from amgn.data.example import Labels
+from amgn.data.example import Labels, Selection
 from amgn.data.files import read
 from amgn.data.records import parse_labelled
-from amgn.data.selection import Selection
 from amgn.errors import UserError
 from amgn.features.features import NO_ANSWER
 from amgn.features.featurize import Featurizer
@@ -24,7 +23,7 @@ from amgn_train.data.prepare import Preparation
 from amgn_train.data.questions import Questions
 from amgn_train.ranking import choose_paragraphs
 from amgn_train.ranks import Ranks
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from bench.quality import scores as quality
 from bench.quality.figures import calibration_error
 from tests import samples
@@ -183,7 +182,7 @@ def test_the_number_of_paragraphs_says_nothing_of_the_answer(tmp_path):
     source = _squad(tmp_path / "squad2.json", [" now" * n for n in range(30)], towns=6)
     questions = BorrowingQuestions(Questions(str(source), None, unique_ids=False), 3)
     preparation, selector = Preparation(questions, recipe), samples.selector(recipe)
-    chosen = choose_paragraphs(lambda: selector, None, preparation, recipe, "key", Ranks(torch.device("cpu")))
+    chosen = choose_paragraphs(lambda: selector, preparation, recipe, "key", Ranks(torch.device("cpu")))
     counts = {kind: Counter() for kind in ("answerable", "unanswerable", "withheld")}
     for example, reads in zip(questions, chosen, strict=True):
         assert len({paragraph.sentences for paragraph in example.paragraphs}) == 4

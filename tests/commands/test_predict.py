@@ -11,7 +11,7 @@ from amgn.commands import predict as predict_file
 from amgn.data import journal
 from amgn.data.files import read
 from amgn.readers import READERS
-from amgn.text.spaces import is_blank
+from amgn.text.words import is_blank
 from amgn_kernels.ops.hop import cpp
 from bench.quality import scores as quality
 from tests import samples

@@ -10,14 +10,14 @@ from hypothesis import given, settings
 from safetensors.torch import load_file, save_file
 
 from amgn import Pipeline
+from amgn.data.example import Selection
 from amgn.data.records import parse_unlabelled
-from amgn.data.selection import Selection
 from amgn.errors import UserError
 from amgn.explain.page import render
 from amgn.readers import READERS
 from amgn.text.words import whole_words
 from amgn_train import stages
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from tests import samples
 from tests.pages import Page
 

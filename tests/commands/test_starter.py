@@ -20,7 +20,7 @@ from amgn.errors import UserError
 from amgn.saving import checkpoint
 from amgn.saving.locate import PACKAGED, STARTER, locate
 from amgn.saving.model_config import ModelConfig
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from tests import samples
 
 pytestmark = pytest.mark.xdist_group("starter")
@@ -101,7 +101,7 @@ def test_the_starter_of_version_0_3_gives_the_figures_that_it_gave_then(tmp_path
     assert [p.confidence for p in predictions] == pytest.approx(
         [0.9426, 0.9894, 0.5146, 0.7972, 0.2367], abs=1e-3
     )
-    pairs = pipeline.selector.score_pairs(pipeline.encode_pair, examples)
+    pairs = pipeline.selector.score_pairs(examples)
     assert [max(found.values()) for found in pairs] == pytest.approx(
         [1.0, 1.0, 0.5303, 1.0, 0.6644], abs=1e-3
     )

@@ -85,7 +85,7 @@ def test_streaming_agrees_with_the_standard_parser_wherever_a_chunk_ends(items, 
     text = json.dumps(items, indent=1) if array else "\n".join(map(json.dumps, items))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_text, "_CHUNK", chunk)
-        assert list(json_text.JsonStream(io.StringIO(text), 10**6)) == items
+        assert [value for value, _ in json_text.json_values(io.StringIO(text), 10**6)] == items
 
 
 @given(st.lists(values))

@@ -21,7 +21,7 @@ from amgn.graph import register_node_kind, register_relation, relation
 from amgn.graph.schema import NODE_KINDS, RELATIONS
 from amgn.readers import READER_TYPES, READERS, register_reader
 from amgn.utils.plugins import digest_plugin
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from tests import samples
 from tests.pages import Page
 

@@ -5,10 +5,9 @@ from hypothesis import strategies as st
 from amgn.data.example import Paragraph
 from amgn.data.records import parse_labelled, parse_unlabelled
 from amgn.errors import UserError
-from amgn.features.dropped import report_dropped
-from amgn.features.features import DROPPED, NO_SPAN
+from amgn.features.features import DROPPED, NO_SPAN, report_dropped
 from amgn.features.tokens import PairEncoder, share
-from amgn.text.spaces import is_blank
+from amgn.text.words import is_blank
 from tests import samples
 
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from amgn.config import GraphConfig
+from amgn.data.example import Selection
 from amgn.data.records import parse_unlabelled
-from amgn.data.selection import Selection
 from amgn.errors import UserError
 from amgn.explain.page import render
 from amgn.features.batch import collate
@@ -16,7 +16,7 @@ from amgn.features.nodes import Nodes
 from amgn.graph import Schema
 from amgn.graph.schema import RELATIONS
 from amgn_kernels.backends import cpp
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from tests import samples
 from tests.pages import Page
 

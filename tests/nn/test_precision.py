@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from amgn.config import EncoderConfig
 from amgn.errors import UserError
 from amgn.features.batch import collate
-from amgn.nn.precision import Int8Linear, resolve, set_precision
-from amgn_train.recipe import load_recipe
+from amgn.nn.precision import Int8Linear, resolve
+from amgn.nn.speedups import set_precision
+from amgn_train.recipe_loading import load_recipe
 from tests import samples
 
 

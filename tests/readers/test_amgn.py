@@ -11,7 +11,7 @@ from amgn.nn.encoder import load_architecture
 from amgn.readers.amgn.model import AMGNReader
 from amgn_kernels import group_update
 from amgn_kernels.backends import cpp
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from tests import samples
 
 AS_PUBLISHED = ["reader.normalize_nodes=false", "reader.encoder_heads=false", "graph.plus=false"]

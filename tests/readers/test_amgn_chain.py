@@ -20,7 +20,7 @@ from amgn.readers.amgn.config import AMGNConfig
 from amgn.readers.amgn.reasoning import Attention
 from amgn.readers.decoding import decode
 from amgn_kernels import unpack_edges
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from bench.quality.chains import chain_figures
 from tests import samples
 from tests.pages import Page

@@ -10,7 +10,7 @@ from amgn.features.labels import answer_paragraphs, training_paragraphs
 from amgn.features.tokens import PairEncoder
 from amgn.readers import READERS, reader_type
 from amgn.selectors import SELECTORS
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from tests import samples
 
 # The layers that only supporting facts train.

@@ -5,16 +5,16 @@ import torch
 from hypothesis import given
 from torch.nn import functional as F
 
+from amgn.data.example import Selection
 from amgn.data.records import parse_labelled
-from amgn.data.selection import Selection
-from amgn.features.named import paragraph_named
+from amgn.features.question import paragraph_named
 from amgn.features.tokens import PairEncoder
 from amgn.readers.cogqa.config import CogQAConfig
 from amgn.readers.cogqa.data import graph_row
 from amgn.readers.cogqa.inference import CogQAAnswerer
 from amgn.readers.cogqa.systems import FORMS, Extraction, GraphBatch, SystemTwo
 from amgn.retrieval import Collection
-from amgn.text.titles import find_title
+from amgn.text.names import find_title
 from tests import samples
 
 CONTEXT = [

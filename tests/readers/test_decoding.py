@@ -10,7 +10,7 @@ from amgn.features.nodes import Nodes
 from amgn.nn.output import ReaderOutput
 from amgn.readers.amgn.config import AMGNConfig
 from amgn.readers.decoding import best_span, best_token_spans, decode
-from amgn.text.spaces import is_blank
+from amgn.text.words import is_blank
 from tests import samples
 
 CONTEXT = [

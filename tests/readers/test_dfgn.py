@@ -11,7 +11,7 @@ from amgn.features.nodes import Nodes
 from amgn.readers.dfgn.data import breadth_first, strongest_path
 from amgn.readers.dfgn.fusion import FusionBlock, Layout, pool_entities
 from amgn_kernels.backends import cpp
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from tests import samples
 
 CONTEXT = [

@@ -8,8 +8,8 @@ import torch
 
 from amgn.data.example import Example, Labels, Paragraph
 from amgn.errors import UserError
-from amgn.readers.amgn.guidance import chain_loss
-from amgn_train.recipe import load_recipe
+from amgn.readers.amgn.chain_loss import chain_loss
+from amgn_train.recipe_loading import load_recipe
 from tests import samples
 
 GUIDED = [*samples.WIDE_SCHEMA, "reader.chain_weight=0.5", "reader.dropout=0"]

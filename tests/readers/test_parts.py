@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from amgn.readers import READERS, reader_type
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from tests.train.stages import reader_stage
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from amgn.readers.qfe.extractor import Extractor, Memory
 from amgn.readers.qfe.inference import Extraction, inclusion, search
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from tests import samples
 
 END = 3

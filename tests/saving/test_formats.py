@@ -19,7 +19,8 @@ from amgn.features.featurize import Featurizer
 from amgn.nn.encoder import load_tokenizer
 from amgn.saving.locate import digest_model, locate
 from amgn_train.folder import RunFolder
-from amgn_train.recipe import Recipe, load_recipe
+from amgn_train.recipe import Recipe
+from amgn_train.recipe_loading import load_recipe
 from tests import samples
 
 SAVED = Path(__file__).parents[1] / "saved"
@@ -121,7 +122,7 @@ def test_a_model_in_format_3_predicts_what_it_did_when_saved(format_3):
     """Questions go in as they were typed, since that release did not respell them."""
     _, pipeline, expected = format_3
     examples = [replace(example, labels=None) for example in samples.examples(THREE / "questions.json")]
-    shown = pipeline.answer(examples, pipeline.selector.select(pipeline.encode_pair, examples), 8)
+    shown = pipeline.answer(examples, pipeline.selector.select(examples), 8)
     for index, wanted in enumerate(expected["predictions"]):
         found = shown[index].with_chain().prediction
         assert list(found.paragraph_indices) == wanted["paragraphs"]

@@ -13,7 +13,7 @@ from amgn.features.tokens import PairEncoder
 from amgn.selectors.candidates import collate_candidates, encode_candidates
 from amgn.selectors.lexical import LexicalFeatures
 from amgn.selectors.two_hop import choose
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from tests import samples
 
 
@@ -43,7 +43,7 @@ def test_the_second_paragraphs_score_depends_on_the_first(selector, encode):
 
 def test_prediction_scores_pairs_as_training_does_whatever_the_batch(selector, encode):
     examples = samples.examples()[:6]
-    for example, found in zip(examples, selector.score_pairs(encode, examples), strict=True):
+    for example, found in zip(examples, selector.score_pairs(examples), strict=True):
         order = example.gold() + example.distractors()
         logits = selector(batch_of(encode, [example], [None]))[1][0].detach()
         expected = logits.fill_diagonal_(-math.inf).flatten().softmax(0).view_as(logits)
@@ -57,7 +57,7 @@ def test_prediction_scores_pairs_as_training_does_whatever_the_batch(selector, e
 def test_a_searchs_priors_are_added_to_the_logits(selector, encode, seed):
     example = samples.examples()[0]
     priors = torch.randn(2 * [len(example.paragraphs)], generator=torch.Generator().manual_seed(seed))
-    plain, found = selector.score_pairs(encode, [example, replace(example, priors=priors.tolist())])
+    plain, found = selector.score_pairs([example, replace(example, priors=priors.tolist())])
     odds = {pair: probability * priors[pair].exp().item() for pair, probability in plain.items()}
     assert found == pytest.approx(
         {pair: value / sum(odds.values()) for pair, value in odds.items()}, abs=1e-5
@@ -71,7 +71,7 @@ def test_a_search_spares_a_reader_the_third_paragraph_only_if_certain(encode, to
     slots = range(len(example.paragraphs))
     priors = [[prior * (i + j == 1) for j in slots] for i in slots] if prior else ()
     asked = replace(example, retrieved=True, priors=priors)
-    (chosen,) = samples.selector(load_recipe("tiny", settings)).eval().select(encode, [asked])
+    (chosen,) = samples.selector(load_recipe("tiny", settings)).eval().select([asked])
     assert len(chosen.paragraphs) == count
 
 
@@ -114,14 +114,14 @@ def test_clues_see_a_title_named_anywhere_in_the_other_paragraph():
 @given(context=samples.messy_context, question=samples.messy_text, copies=st.integers(1, 5))
 def test_any_text_gives_distinct_readable_paragraphs(selector, encode, context, question, copies):
     example = parse_unlabelled("id", {"question": f"{question}?", "context": context * copies})
-    (selection,) = selector.select(encode, [example])
+    (selection,) = selector.select([example])
     assert set(selection.paragraphs) <= set(example.readable())
     assert len(example.distinct(selection.paragraphs)) == min(3, len(example.distinct(example.readable())))
 
 
 def test_only_ten_first_paragraphs_are_followed(selector, encode):
     paragraphs = tuple(Paragraph(f"T{n}", (f"Text {n}.",)) for n in range(30))
-    (pairs,) = selector.score_pairs(encode, [replace(samples.examples()[0], paragraphs=paragraphs)])
+    (pairs,) = selector.score_pairs([replace(samples.examples()[0], paragraphs=paragraphs)])
     assert len(pairs) == 10 * 29
 
 
@@ -132,12 +132,12 @@ def test_the_screen_drops_what_a_silent_encoder_would_find_unlikely(selector, en
     silent, screening = copy.deepcopy(selector), copy.deepcopy(selector)
     for parameter in silent.classifier.parameters():
         parameter.data.zero_()
-    (by_words,) = silent.score_pairs(encode, [example])
+    (by_words,) = silent.score_pairs([example])
     chance = {i: sum(p for pair, p in by_words.items() if i in pair) for i, _ in by_words}
     kept = {i for i in chance if chance[i] >= screen} | set(sorted(chance, key=chance.get)[-3:])
     assert (len(kept) == len(chance)) == (screen < 0.1)
 
     screening.config = selector.config.model_copy(update={"screen": screen})
-    (found,), (whole,) = (s.score_pairs(encode, [example]) for s in (screening, selector))
+    (found,), (whole,) = (s.score_pairs([example]) for s in (screening, selector))
     left = {pair: p for pair, p in whole.items() if kept.issuperset(pair)}
     assert found == pytest.approx({pair: p / sum(left.values()) for pair, p in left.items()}, abs=1e-5)

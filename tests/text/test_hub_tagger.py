@@ -1,11 +1,11 @@
 import pytest
 from transformers import TokenClassificationPipeline
 
-from amgn.data.selection import Selection
+from amgn.data.example import Selection
 from amgn.text.hub_tagger import HubTagger
 from amgn.text.mentions import load_hub_tagger
 from amgn.utils.pretrained import load_tokenizer
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from tests import samples
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from amgn.errors import UserError
 from amgn.features.tokens import PairEncoder
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from amgn_train.trainer import Stage, Trainer
 from tests import samples
 

@@ -13,13 +13,13 @@ from amgn import Pipeline
 from amgn.errors import UserError
 from amgn.features.batch import collate
 from amgn.nn.dropout import Dropout
-from amgn.pipeline import for_prediction
 from amgn.readers.joint import JointReader
+from amgn.saving.components import for_prediction
 from amgn_train import train
 from amgn_train.data import states
 from amgn_train.data.cache import Cache
 from amgn_train.data.loading import pad_tokens
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from amgn_train.study import cli, jobs, rows
 from tests import samples
 

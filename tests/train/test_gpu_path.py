@@ -16,7 +16,7 @@ from amgn_train import hardware
 from amgn_train.data.batches import BatchOrder
 from amgn_train.data.loading import pad_tokens
 from amgn_train.ranks import Ranks
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from amgn_train.trainer import Trainer
 from tests import samples
 from tests.train.stages import reader_stage, selector_stage, with_a_nan

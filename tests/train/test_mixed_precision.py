@@ -9,7 +9,7 @@ from amgn.readers.amgn.model import AMGNReader
 from amgn_kernels import GroupUpdate
 from amgn_kernels.bench.timing import DEVICE
 from amgn_train.ranks import Ranks
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from amgn_train.trainer import Stage, Trainer
 from bench.model import synthetic
 

@@ -5,10 +5,10 @@ import pytest
 from amgn.errors import UserError
 from amgn.features.featurize import Featurizer
 from amgn.text.hub_tagger import HubTagger
-from amgn_train.data import tagging
+from amgn_train.data import choices, tagging
 from amgn_train.data.prepare import Preparation
 from amgn_train.data.questions import Questions
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from tests import samples
 
 
@@ -21,8 +21,8 @@ def prepared(tmp_path):
         tokenizer = samples.tokenizer().backend_tokenizer
         chosen = [(example.gold() + example.distractors())[:paragraphs] for example in questions]
         reader = samples.reader(recipe)
-        spec = reader.dataset_spec("", tokenizer)
-        return Preparation(questions, recipe).features(spec, tokenizer, chosen, tagger=reader.tagger)
+        spec, choice = reader.dataset_spec("", tokenizer), choices.shuffled(chosen, recipe.seed)
+        return Preparation(questions, recipe).rows("reader", reader, spec, choice)
 
     return prepared
 

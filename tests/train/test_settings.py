@@ -12,7 +12,7 @@ from amgn.saving.locate import STARTER
 from amgn_train.data.batches import BatchOrder, accumulation_steps, epoch_batches, micro_batches
 from amgn_train.hardware import for_device
 from amgn_train.optimizers import BertAdam, build_optimizer, optimizer_class, rate_factor
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from tests import samples
 
 
@@ -134,9 +134,7 @@ def test_init_takes_the_models_settings_and_needs_no_recipe():
 def test_the_starter_trains_in_bf16_only_where_the_processor_has_it(monkeypatch, features, precision):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
     recipe = for_device(load_recipe("starter"), samples.CPU)
-    assert recipe.precision == precision and not recipe.int8_backward
-    with pytest.raises(UserError, match="int8_backward needs"):
-        for_device(load_recipe("paper", ["int8_backward=true"]), samples.CPU)
+    assert recipe.precision == precision
 
 
 def test_bertadam_has_no_bias_correction():

@@ -22,11 +22,11 @@ from safetensors.torch import load_file
 from torch.nn import functional as F
 
 from amgn.errors import UserError
-from amgn.nn.bert_layers import skip_padding
+from amgn.nn.speedups import skip_padding
 from amgn_train.engines.base import DTYPES, INITIAL_LOSS_SCALE
 from amgn_train.optimizers import build_optimizer
 from amgn_train.ranks import Ranks
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from bench.launched.curves import curve
 from tests import samples
 from tests.train.stages import reader_stage
@@ -245,7 +245,7 @@ def test_two_nodes_with_their_own_caches_and_one_delayed_end_with_the_weights_of
     caches, address = [folder / f"caches/{node}" for node in (0, 1)], free_address()
     caches[1].mkdir()
     command = "-m", "amgn_train", *jobs.arguments(folder / "two-nodes", *jobs.tagged(folder))
-    tables = {path.name for path in (folder / "caches/shared").glob("pairs-*.arrow")}
+    tables = {path.name for path in (folder / "caches/shared").glob("selector-*.arrow")}
     with ExitStack() as held:
         # The second node cannot prepare its pairs until the first has been waiting with its own.
         for name in tables:
@@ -257,10 +257,10 @@ def test_two_nodes_with_their_own_caches_and_one_delayed_end_with_the_weights_of
             )
             for node, cache in enumerate(caches)
         ]
-        while not list(caches[0].glob("pairs-*.arrow")) and all(node.poll() is None for node in nodes):
+        while not list(caches[0].glob("selector-*.arrow")) and all(node.poll() is None for node in nodes):
             time.sleep(0.1)
         time.sleep(1)
-        was_delayed = not list(caches[1].glob("pairs-*.arrow"))
+        was_delayed = not list(caches[1].glob("selector-*.arrow"))
     for done in ThreadPoolExecutor().map(finish, nodes):
         assert done.returncode == 0, done.stderr[-6000:]
     two, one = (load_file(folder / run / "model.safetensors") for run in ("two-nodes", "one-node"))

@@ -26,7 +26,7 @@ from amgn_train import cli
 from amgn_train.checkpoints import restore_weights
 from amgn_train.data import states
 from amgn_train.ranks import join
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from amgn_train.trainer import Trainer
 from tests import samples
 from tests.train.stages import reader_stage, selector_stage, with_a_nan

@@ -42,7 +42,7 @@ def train(
         UserError: A file or a setting is at fault, or training diverged.
     """
     # Deferred, so that `amgn-train --help` does not wait for torch.
-    from amgn_train.recipe import load_recipe
+    from amgn_train.recipe_loading import load_recipe
 
     if limit is not None and not 1 <= limit <= MAX_COUNT:
         raise UserError(f"limit must be from 1 to {MAX_COUNT:,}, got {limit}")
@@ -55,7 +55,7 @@ def train(
         init=init,
     )
 
-    from amgn.utils.memory import keep_freed_memory
+    from amgn.utils.process import keep_freed_memory
     from amgn_train.ranks import join
     from amgn_train.run import run
 

@@ -10,14 +10,12 @@ import pyarrow
 
 from amgn.config import Calibration, CitingConfig
 from amgn.data import metrics
-from amgn.data.example import Example, may_lack_answers
+from amgn.data.example import Example, Selection, may_lack_answers
 from amgn.data.gold import shared_convention
-from amgn.data.selection import Selection
 from amgn.data.submission import Submission
 from amgn.features.casing import recase
-from amgn.features.dropped import report_dropped
+from amgn.features.features import report_dropped
 from amgn.features.labels import is_right
-from amgn.features.tokens import PairEncoder
 from amgn.nn.calibration import fit_curve
 from amgn.pipeline import Pipeline, windows
 from amgn.prediction import Prediction
@@ -66,14 +64,12 @@ class DevSet:
                 yield window
                 bar.update(len(window))
 
-    def score_selector(self, selector: Selector, encode: PairEncoder) -> dict[str, float]:
+    def score_selector(self, selector: Selector) -> dict[str, float]:
         """The share of questions for which it selects every gold paragraph."""
         mine = [
             example.is_covered_by(selection.paragraphs)
             for window in self._windows()
-            for example, selection in zip(
-                window, selector.select(encode, list(map(recase, window))), strict=True
-            )
+            for example, selection in zip(window, selector.select(list(map(recase, window))), strict=True)
             if example.has_facts
         ]
         covered = [question for share in self._ranks.gather(mine) for question in share]

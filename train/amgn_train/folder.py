@@ -13,10 +13,10 @@ from filelock import FileLock, Timeout
 
 from amgn.errors import UserError
 from amgn.saving import checkpoint
-from amgn.saving.locate import PACKAGED, digest_model
+from amgn.saving.locate import PACKAGED, RUN, digest_model
 from amgn.utils.atomic import PARTIAL, write_text
 from amgn.utils.json_text import load_object
-from amgn_train.recipe import RUN, flatten
+from amgn_train.recipe import flatten
 
 _LOCK = ".lock"
 LOCK_SECONDS = 10  # Time for a killed job to let go. Its workers take up to five seconds to notice.

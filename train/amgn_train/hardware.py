@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amgn.errors import UserError
 from amgn.nn.precision import has_bf16, packs
 from amgn_train.recipe import Recipe
 
@@ -23,10 +22,7 @@ def for_device(recipe: Recipe, device: torch.device) -> Recipe:
     changes = {key: value for key, value in defaults.items() if getattr(recipe, key) is None}
     if recipe.precision == "auto":
         changes["precision"] = "bf16" if has_bf16(device) else "fp32"
-    recipe = recipe.model_copy(update=changes)
-    if recipe.int8_backward and not (recipe.precision == "fp32" and packs_frozen_layers(recipe, device)):
-        raise UserError("int8_backward needs precision=fp32 on an x86 CPU, without DeepSpeed or compile")
-    return recipe
+    return recipe.model_copy(update=changes)
 
 
 def packs_frozen_layers(recipe: Recipe, device: torch.device) -> bool:

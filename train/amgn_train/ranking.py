@@ -7,7 +7,6 @@ import pyarrow
 
 from amgn.data.example import Example
 from amgn.features.labels import is_yes_or_no, training_paragraphs, without_gold
-from amgn.features.tokens import PairEncoder
 from amgn.selectors import Selector
 from amgn.utils.checksums import checksum_bytes
 from amgn.utils.progress import progress
@@ -34,7 +33,6 @@ def _is_left_out(position: int, example: Example, questions: Questions, recipe: 
 
 def choose_paragraphs(
     load: Callable[[], Selector],
-    encode: PairEncoder,
     preparation: Preparation,
     recipe: Recipe,
     key: str,
@@ -61,7 +59,7 @@ def choose_paragraphs(
                 for at, e, name in kept
                 if name not in ranked and at not in questions.borrowed and _is_contested(e)
             }
-            selections = selector.select(encode, list(new.values())) if new else []
+            selections = selector.select(list(new.values())) if new else []
             ranked.update(zip(new, (selection.paragraphs for selection in selections), strict=True))
             for position, example, name in kept:
                 selected = ranked.get(name) or example.readable()

@@ -12,7 +12,7 @@ from amgn.nn import encoder
 from amgn.nn.scratch import scratch_tokenizer
 from amgn.readers import DEFAULT_READER, reader_type
 from amgn.saving import checkpoint
-from amgn.saving.locate import digest_model
+from amgn.saving.locate import RUN, digest_model
 from amgn.text.mentions import MentionFinder
 from amgn.utils.atomic import write_text
 from amgn.utils.json_text import load_object
@@ -25,7 +25,7 @@ from amgn_train.folder import RunFolder
 from amgn_train.hardware import for_device
 from amgn_train.optimizers import optimizer_class
 from amgn_train.ranks import Ranks
-from amgn_train.recipe import RUN, Recipe, merge
+from amgn_train.recipe import Recipe, merge
 from amgn_train.stages import Training, check_init
 
 
@@ -58,25 +58,7 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
     ]
     if questions.mislabelled:
         raise UserError(f"{questions.mislabelled[0]}: no supporting fact names a paragraph of its question")
-    if not questions.most_gold:
-        learns = (
-            "can learn what to cite only from its answers"
-            if recipe.borrows
-            else "will not learn what to cite"
-        )
-        ranks.say(f"note: no question has supporting facts, so this model {learns}.")
-        if not recipe.selector_source:
-            ranks.say(
-                "note: its selector stays untrained. To choose among more than selector.top_k paragraphs, "
-                "set selector_from=@starter, or add a --train file that has supporting facts."
-            )
-    if recipe.judge and not (questions.yes_no_count or recipe.judge_source):
-        ranks.say("note: no question has yes or no as its answer, so the judge stays untrained.")
-    if questions.most_gold > min(recipe.selector.top_k, recipe.reader.most_cited or recipe.selector.top_k):
-        ranks.say(
-            f"note: questions need up to {questions.most_gold} paragraphs, more than this model will read or "
-            "cite. Raise selector.top_k and unset reader.cited_paragraphs, as the recipe starter-wide does."
-        )
+    _note_what_is_not_learnt(recipe, questions, ranks)
     recipe = _with_revisions(recipe, out, ranks)
     defaults = Recipe.model_validate({"reader": {"kind": recipe.reader.kind}}).identity()
     folder = RunFolder(
@@ -114,23 +96,36 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
         return scores
 
 
-def _sources(recipe: Recipe) -> dict[str, Path | None]:
-    """The finished model that each part starts from, if any."""
-    return {
-        "selector": recipe.selector_source or recipe.init,
-        "reader": recipe.init,
-        "judge": recipe.judge_source,
-    }
+def _note_what_is_not_learnt(recipe: Recipe, questions: Questions, ranks: Ranks) -> None:
+    if not questions.most_gold:
+        learns = (
+            "can learn what to cite only from its answers"
+            if recipe.borrows
+            else "will not learn what to cite"
+        )
+        ranks.say(f"note: no question has supporting facts, so this model {learns}.")
+        if not recipe.reuses("selector"):
+            ranks.say(
+                "note: its selector stays untrained. To choose among more than selector.top_k paragraphs, "
+                "set selector_from=@starter, or add a --train file that has supporting facts."
+            )
+    if recipe.judge and not (questions.yes_no_count or recipe.source("judge")):
+        ranks.say("note: no question has yes or no as its answer, so the judge stays untrained.")
+    if questions.most_gold > min(recipe.selector.top_k, recipe.reader.most_cited or recipe.selector.top_k):
+        ranks.say(
+            f"note: questions need up to {questions.most_gold} paragraphs, more than this model will read or "
+            "cite. Raise selector.top_k and unset reader.cited_paragraphs, as the recipe starter-wide does."
+        )
 
 
 def _with_revisions(recipe: Recipe, out: Path, ranks: Ranks) -> Recipe:
     """Each encoder from the hub at one commit: that of the run in `out`, or else the newest."""
     record = load_object(out / RUN) if (out / RUN).exists() else None
     for name, config in recipe.encoders.items():
-        if record is not None and (config.revision is None or _sources(recipe)[name]):
+        if record is not None and (config.revision is None or recipe.source(name)):
             part = record.get(name)
             revision = part.get("revision") if isinstance(part, dict) else None
-        elif config.revision or config.encoder == SCRATCH or _sources(recipe)[name]:
+        elif config.revision or config.encoder == SCRATCH or recipe.source(name):
             continue
         else:
             revision = ranks.gather(newest_revision(config.encoder) if ranks.is_main else None)[0]
@@ -148,7 +143,7 @@ def _fetch_encoders(recipe: Recipe, questions: Questions, out: Path) -> dict[str
     for name, config in recipe.encoders.items():
         if (out / name).exists():
             continue
-        if model := _sources(recipe)[name]:
+        if model := recipe.source(name):
             found[name] = (
                 checkpoint.load_architecture(model / name),
                 checkpoint.load_tokenizer(model / name, config),
@@ -167,7 +162,7 @@ def _fetch_encoders(recipe: Recipe, questions: Questions, out: Path) -> dict[str
             )
     if recipe.gradient_checkpointing:
         for name, config in recipe.encoders.items():
-            if not (name == "selector" and recipe.selector_source):
+            if not recipe.reuses(name):
                 architecture = found[name][0] if name in found else checkpoint.load_architecture(out / name)
                 encoder.check_recomputes(config, architecture)
     return found

@@ -9,17 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from amgn.errors import UserError
-from amgn.nn.bert_layers import join_projections, skip_padding
-from amgn.nn.frozen import pack_frozen_layers
 from amgn.nn.lstm import BiLSTM, CudaGraphs
-from amgn.nn.terms import recording_terms
-from amgn.nn.trainable import Trainable
-from amgn.utils.attention import without_cudnn_attention
+from amgn.nn.speedups import join_projections, pack_frozen_layers, recompute_layers, skip_padding
+from amgn.nn.trainable import Trainable, recording_terms
+from amgn.utils.pretrained import without_cudnn_attention
 from amgn_train import hardware
 from amgn_train.checkpoints import TrainingState
 from amgn_train.data.batches import accumulation_steps, micro_batches
@@ -61,11 +58,8 @@ def _prepare_encoder(model: Trainable, recipe: Recipe, device: torch.device) -> 
         skip_padding(encoder, first_token_only=model.first_token_only)
     elif not _divides_weights(recipe):
         join_projections(encoder)
-    for layer in encoder.modules() if recipe.gradient_checkpointing else ():
-        if isinstance(layer, GradientCheckpointingLayer):
-            # transformers' own switch would miss our layers. Reentrant checkpoints fail where layers share a
-            # tensor, as DeBERTa's do. The other kind compares shapes, of weights that ZeRO-3 has emptied.
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, determinism_check="none")
+    if recipe.gradient_checkpointing:
+        recompute_layers(encoder)
 
 
 def _divides_weights(recipe: Recipe) -> bool:
@@ -88,7 +82,7 @@ class Trainer:
         if any(isinstance(module, PreTrainedModel) for module in model.pretrained()):
             _prepare_encoder(model, self.recipe, ranks.device)
         if hardware.packs_frozen_layers(self.recipe, ranks.device):
-            pack_frozen_layers(model, DTYPES[self.recipe.precision], int8_backward=recipe.int8_backward)
+            pack_frozen_layers(model, DTYPES[self.recipe.precision])
         largest_batch = min(stage.schedule.batch_size, len(stage.lengths))
         size = self.recipe.micro_batch_size or self._fit_micro_batch(-(-largest_batch // ranks.world_size))
         self.recipe = recipe = self.recipe.model_copy(update={"micro_batch_size": size})

@@ -12,9 +12,8 @@ from amgn.explain.walks import node_map, shown_entities
 from amgn.features.nodes import Nodes
 from amgn.graph.schema import Schema
 from amgn.prediction import Prediction, Quote, Step
-from amgn.readers.amgn.links import Links, first_hop_links
 from amgn.readers.amgn.reasoning import Attention
-from amgn.readers.amgn.search import Walk, find_walks
+from amgn.readers.amgn.search import Links, Walk, find_walks, first_hop_links
 from amgn.readers.decoding import sentence_probabilities
 
 _PLURALS = {"entity": "entities", "sentence": "sentences", "paragraph": "paragraphs"}

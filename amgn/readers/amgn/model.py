@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from amgn.config import GraphConfig
-from amgn.data.example import Example
-from amgn.data.selection import Selection
+from amgn.data.example import Example, Selection
 from amgn.explain.explanation import Explanation
 from amgn.features.batch import Batch, node_slots, span_mask
 from amgn.features.features import Features
@@ -18,10 +17,10 @@ from amgn.features.nodes import Nodes
 from amgn.nn.attention import SpanPooling
 from amgn.nn.masked import masked_max
 from amgn.nn.output import ReaderOutput, joint_loss, unbatch
-from amgn.nn.terms import term
+from amgn.nn.trainable import term
 from amgn.readers.amgn.chain import explain
+from amgn.readers.amgn.chain_loss import chain_loss
 from amgn.readers.amgn.config import AMGNConfig
-from amgn.readers.amgn.guidance import chain_loss
 from amgn.readers.amgn.reasoning import Attention, Reasoning
 from amgn.readers.base import finite
 from amgn.readers.decoding import decode

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from amgn.data.example import Example
-from amgn.features.named import named_pair, paragraph_named
+from amgn.features.question import named_pair, paragraph_named
 from amgn.features.spans import TextSpans
 from amgn.prediction import Quote
-from amgn.text.titles import find_title, likeness
+from amgn.text.names import find_title, likeness
 
 
 class Hop(NamedTuple):

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from amgn.data.example import Example
-from amgn.data.selection import Selection
+from amgn.data.example import Example, Selection
 from amgn.explain.explanation import Explanation
 from amgn.features.tokens import PairEncoder
 from amgn.readers.base import finite

@@ -10,8 +10,7 @@ from amgn.config import GraphConfig
 from amgn.features.tokens import PairEncoder
 from amgn.nn.masked import mask_logits
 from amgn.nn.output import span_loss
-from amgn.nn.terms import term
-from amgn.nn.trainable import Trainable
+from amgn.nn.trainable import Trainable, term
 from amgn.readers.base import Answerer, DatasetSpec, Reader
 from amgn.readers.cogqa.config import CogQAConfig
 from amgn.readers.cogqa.data import GraphRow, RowBatch, collate_rows, graph_row

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from amgn.config import ReaderConfig
 from amgn.nn import encoder
-from amgn.nn.fixed import fix_bias
+from amgn.nn.biases import fix_bias
 from amgn.nn.masked import mask_logits, masked_mean
 from amgn.readers.passage import NULL, PassageBatch
 

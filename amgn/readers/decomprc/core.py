@@ -10,11 +10,10 @@ from transformers import PreTrainedConfig
 from amgn.config import ReaderConfig
 from amgn.features.features import ANSWER_TYPES, NO_SPAN
 from amgn.nn import encoder
-from amgn.nn.fixed import fix_bias
+from amgn.nn.biases import fix_bias
 from amgn.nn.masked import mask_logits, masked_mean
 from amgn.nn.output import span_loss
-from amgn.nn.terms import term
-from amgn.nn.trainable import Trainable
+from amgn.nn.trainable import Trainable, term
 from amgn.readers.decomprc.data import CoreBatch
 from amgn.readers.decomprc.pointers import POINTER_COUNT, ROUTES
 from amgn.readers.passage import NULL, PassageBatch

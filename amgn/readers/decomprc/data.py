@@ -11,7 +11,7 @@ from torch import Tensor
 from amgn.data.example import Example, Paragraph
 from amgn.features.features import ANSWER_TYPES, NO_SPAN
 from amgn.features.labels import answer_paragraphs, locate_answer
-from amgn.features.named import named_pair, paragraph_named
+from amgn.features.question import named_pair, paragraph_named
 from amgn.features.tokens import PairEncoder
 from amgn.readers.decomprc.labels import Decomposition
 from amgn.readers.decomprc.plans import plan

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from amgn.data.example import Example
-from amgn.data.selection import Selection
+from amgn.data.example import Example, Selection
 from amgn.explain.explanation import Explanation, HeatMap
 from amgn.features.tokens import PairEncoder, no_words
 from amgn.readers.base import finite

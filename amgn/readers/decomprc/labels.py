@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from amgn.data.files import read
 from amgn.data.records import parse_question
 from amgn.errors import UserError
-from amgn.text.spaces import plain_spaces
+from amgn.text.words import plain_spaces
 
 PACKAGED = Path(__file__).with_name("model_labelled.jsonl")
 

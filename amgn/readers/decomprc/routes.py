@@ -8,7 +8,7 @@ from typing import NamedTuple
 from amgn.data.example import Example
 from amgn.data.metrics import answer_score
 from amgn.features.features import ANSWER_TYPES
-from amgn.features.named import paragraph_named
+from amgn.features.question import paragraph_named
 from amgn.prediction import Quote, Step
 from amgn.readers.decoding import Answer
 from amgn.readers.decomprc.operations import compare, judge

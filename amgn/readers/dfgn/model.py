@@ -11,17 +11,15 @@ from torch.nn import functional as F
 from transformers import PreTrainedConfig
 
 from amgn.config import MAX_HOPS, CitingConfig, GraphConfig, Width
-from amgn.data.example import Example
-from amgn.data.selection import Selection
+from amgn.data.example import Example, Selection
 from amgn.explain.explanation import Explanation, HeatMap
 from amgn.explain.walks import node_map, shown_entities, steps_along
 from amgn.features.batch import Batch, span_mask
 from amgn.features.featurize import Featurizer
 from amgn.features.nodes import Nodes
-from amgn.nn.cascade import span_ends
-from amgn.nn.lstm import BiLSTM
+from amgn.nn.lstm import BiLSTM, span_ends
 from amgn.nn.output import ReaderOutput, joint_loss, unbatch
-from amgn.nn.terms import term
+from amgn.nn.trainable import term
 from amgn.prediction import Quote
 from amgn.readers.base import finite
 from amgn.readers.decoding import decode, sentence_probabilities

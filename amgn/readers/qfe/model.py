@@ -10,17 +10,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from amgn.config import GraphConfig, JointConfig, Positive
-from amgn.data.example import Example
-from amgn.data.selection import Selection
+from amgn.data.example import Example, Selection
 from amgn.explain.explanation import Explanation, HeatMap, sentence_labels
 from amgn.features.batch import Batch, span_mask
 from amgn.features.features import Features
 from amgn.features.nodes import Nodes
-from amgn.nn.cascade import span_ends
-from amgn.nn.lstm import BiLSTM
+from amgn.nn.lstm import BiLSTM, span_ends
 from amgn.nn.masked import masked_mean
 from amgn.nn.output import ReaderOutput, answer_loss, reader_output, unbatch
-from amgn.nn.terms import term
+from amgn.nn.trainable import term
 from amgn.prediction import Evidence, Step
 from amgn.readers.base import finite
 from amgn.readers.decoding import answer_nodes, assemble, read_answer

@@ -19,7 +19,7 @@ from amgn.retrieval.documents.limits import Allowance
 from amgn.retrieval.documents.markdown import markdown_blocks, mdx_blocks
 from amgn.retrieval.documents.records import csv_blocks, json_blocks
 from amgn.retrieval.documents.text import text_blocks
-from amgn.utils import packed
+from amgn.utils import compressed
 from amgn.utils.charset import encoding_of
 
 TEXTS: dict[str, Callable[[str], Iterator[Block]]] = {
@@ -44,7 +44,7 @@ _UNKNOWN_ENCODING = "its encoding is damaged or unknown. Save it as UTF-8."
 def format_of(path: PurePath) -> str:
     """Its suffix in lower case; or, of a packed file of a streamed format, that of what it holds."""
     suffix = path.suffix.lower()
-    inner = path.with_suffix("") if suffix in packed.SUFFIXES else path
+    inner = path.with_suffix("") if suffix in compressed.SUFFIXES else path
     if _DUMP_SHARD.fullmatch(inner.name):
         return ".jsonl"
     return inner.suffix.lower() if inner.suffix.lower() in STREAMED else suffix
@@ -80,14 +80,14 @@ class _Metered(io.RawIOBase):
 
 
 def _json_blocks(file: Any, allowance: Allowance, encoding: str | None = None) -> Iterator[Block]:
-    buffered = io.BufferedReader(_Metered(packed.open_unpacked(file), allowance), 2**16)
+    buffered = io.BufferedReader(_Metered(compressed.open_unpacked(file), allowance), 2**16)
     text = io.TextIOWrapper(buffered, encoding or json.detect_encoding(buffered.peek(4)))
     return json_blocks(text, limits.MAX_FILE_BYTES)
 
 
 def _archive_blocks(file: Any, allowance: Allowance) -> Iterator[Block]:
     """Nothing is unpacked onto the disk."""
-    with tarfile.open(fileobj=packed.open_unpacked(file), mode="r|") as archive:
+    with tarfile.open(fileobj=compressed.open_unpacked(file), mode="r|") as archive:
         for member in archive:
             path = PurePath(member.name.encode(errors="replace").decode())
             if not member.isfile() or path.name.startswith("."):
@@ -108,7 +108,7 @@ def _streamed_blocks(path: Path, allowance: Allowance) -> Iterator[Block]:
     with path.open("rb") as file:
         if format_of(path) == ".tar":
             yield from _archive_blocks(file, allowance)
-        elif packed.open_unpacked(file) is file and path.stat().st_size <= limits.MAX_FILE_BYTES:
+        elif compressed.open_unpacked(file) is file and path.stat().st_size <= limits.MAX_FILE_BYTES:
             # A code page can be told only from all of the file. A packed or larger one must be Unicode.
             yield from _json_blocks(file, allowance, _encoding(path.read_bytes()))
         else:
@@ -135,7 +135,7 @@ def read_blocks(path: Path, allowance: Allowance) -> Iterator[Block]:
     try:
         if kind in STREAMED:
             yield from _streamed_blocks(path, allowance)
-        elif kind in packed.SUFFIXES:
+        elif kind in compressed.SUFFIXES:
             raise UserError(f"only JSON Lines may be packed, under a name such as corpus.jsonl{kind}")
         elif kind in CONVERTED:
             yield from _converter(kind)(path.read_bytes(), allowance)
@@ -146,5 +146,5 @@ def read_blocks(path: Path, allowance: Allowance) -> Iterator[Block]:
         raise UserError(_UNKNOWN_ENCODING) from None
     except EOFError:
         raise UserError("it is cut off, as by a truncated download. Fetch it again.") from None
-    except (*packed.DAMAGE, tarfile.TarError) as error:
+    except (*compressed.DAMAGE, tarfile.TarError) as error:
         raise UserError(getattr(error, "strerror", None) or f"it is damaged: {error}") from None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from amgn.retrieval.documents.blocks import NAME_CHARS, Block, shorten, single_spaced
-from amgn.text.spaces import is_blank
+from amgn.text.words import is_blank
 
 _MOST_HEADINGS = 12
 _MOST_PARTS = 1_000  # A long list is handed on in blocks of this many, so that it is never held twice.

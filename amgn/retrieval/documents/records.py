@@ -1,21 +1,19 @@
 """CSV and JSON -> a block for each row or record."""
 
-import csv
 import json
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Iterator
 from io import StringIO
 from itertools import chain, islice
 from typing import Any, TextIO
 
-from amgn.errors import UserError
 from amgn.retrieval.documents.blocks import MAX_DEPTH, Block, shorten, too_deep
 from amgn.retrieval.documents.corpus import corpus_block, corpus_entry, whole_characters
 from amgn.retrieval.documents.outline import Outline
 from amgn.retrieval.documents.tables import Cell, Table, key_field, row_sentences
-from amgn.utils.json_text import JsonStream
+from amgn.utils.csv_text import DELIMITERS, csv_rows, layout
+from amgn.utils.json_text import json_values
 
 _TITLE = "title"
 # Fields that hold running text, which needs no name before it.
@@ -24,36 +22,12 @@ _PROSE = frozenset({"text", "content", "contents", "body", "passage", "paragraph
 _SAMPLE_LINES, _SAMPLE_CHARS = 50, 100_000
 _EXCEL_SEPARATOR = re.compile(r"\A\"?sep=.\"?$", re.MULTILINE)
 
-csv.field_size_limit(2**31 - 1)  # It has no setting for one reader. A file's size is limited instead.
-
 
 def _rows(text: str, delimiter: str) -> Iterator[tuple[list[str], int]]:
     """Those that are not empty, without their last empty cells, each with its line."""
-    # The added line makes an empty row, unless a quotation is still open.
-    reader, line, row = csv.reader(chain(StringIO(text), ["\n"]), delimiter=delimiter), 1, list[str]()
-    try:
-        for row in reader:
-            if width := max((at for at, cell in enumerate(row, 1) if cell.strip()), default=0):
-                yield row[:width], line
-            start, line = line, reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"line {line} is not valid CSV: {error}") from None
-    if row:
-        raise UserError(f"a quotation mark in the row at line {start} is never closed")
-
-
-def _layout(text: str, delimiters: str) -> tuple[str, int]:
-    """The delimiter that splits most of the first lines alike, and into how many cells."""
-    lines = [line[:_SAMPLE_CHARS] for line in islice(StringIO(text), _SAMPLE_LINES)]
-    best = 0, 1, delimiters[0]
-    for delimiter in delimiters:
-        widths = Counter(
-            len(row) for line in lines for row in csv.reader([line], delimiter=delimiter) if len(row) > 1
-        )
-        best = max(
-            best, *((count, width, delimiter) for width, count in widths.items()), best, key=lambda b: b[0]
-        )
-    return best[2], best[1]
+    for row, line in csv_rows(StringIO(text), delimiter):
+        if width := max((at for at, cell in enumerate(row, 1) if cell.strip()), default=0):
+            yield row[:width], line
 
 
 def _groups(names: list[str], following: list[list[str]]) -> list[Cell]:
@@ -71,10 +45,12 @@ def _groups(names: list[str], following: list[list[str]]) -> list[Cell]:
     return [Cell(names[at], end - at) for at, end in zip(starts, [*starts[1:], len(names)], strict=True)]
 
 
-def csv_blocks(text: str, delimiters: str = ",;\t|") -> Iterator[Block]:
+def csv_blocks(text: str, delimiters: str = DELIMITERS) -> Iterator[Block]:
     """The header is the first row of over half the table's width. Rows above it are the table's headings."""
     text = _EXCEL_SEPARATOR.sub("", text)
-    delimiter, width = _layout(text, delimiters)
+    delimiter, width = layout(
+        [line[:_SAMPLE_CHARS] for line in islice(StringIO(text), _SAMPLE_LINES)], delimiters
+    )
     outline, rows = Outline(), _rows(text, delimiter)
     header: list[str] = []
     for row, line in rows:
@@ -151,23 +127,10 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def _records(text: TextIO, max_chars: int) -> Iterator[tuple[Any, int]]:
-    stream = JsonStream(text, max_chars, _DECODER.raw_decode)
-    try:
-        yield from stream.with_lines()
-    except UserError as error:
-        raise UserError(
-            f"the record at line {stream.line} is not valid JSON: "
-            + str(error).removeprefix("not valid JSON: ")
-        ) from None
-    except RecursionError:
-        raise too_deep(stream.line) from None
-
-
 def json_blocks(text: TextIO, max_record_chars: int) -> Iterator[Block]:
     """From JSON Lines, or from an array of records. Only one record is held at a time."""
     outline = Outline()
-    for record, line in _records(text, max_record_chars):
+    for record, line in json_values(text, max_record_chars, _DECODER.raw_decode):
         if isinstance(record, _Object) and (entry := corpus_entry(record)):
             yield from outline.finish()
             others = _say(_Object(entry.others), line)

@@ -1,4 +1,4 @@
-"""Preparation: examples become the selector's pairs and the reader's features, once and in parallel."""
+"""Preparation: examples become each component's training rows, once and in parallel."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -8,25 +8,20 @@ from importlib.metadata import entry_points, version
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
-from tokenizers import Tokenizer
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import amgn
 from amgn.data.example import Example
 from amgn.errors import UserError
-from amgn.features.tokens import PairEncoder
-from amgn.pipeline import place_tagger
-from amgn.readers import reader_type
-from amgn.readers.base import DatasetSpec
-from amgn.readers.judge import Case, Judge
-from amgn.selectors import SELECTORS
+from amgn.nn.component import Component, DatasetSpec
+from amgn.saving.components import place_tagger
 from amgn.text.hub_tagger import HubTagger
 from amgn.utils.checksums import digest_files
 from amgn.utils.plugins import digest_plugin
 from amgn.utils.progress import progress
 from amgn_train.data.cache import Cache, Rows, fingerprint
+from amgn_train.data.choices import Choice
 from amgn_train.data.loading import unchanged
 from amgn_train.data.questions import CHUNK, Questions
 from amgn_train.data.rows import Prepared, schema_of
@@ -89,63 +84,41 @@ class Preparation:
         questions, code = self.questions, code_digest(readers=readers)
         return f"{kind}-{fingerprint(questions.digest, questions.answer_places, code, settings)}"
 
-    def pairs(self, tokenizer: Tokenizer) -> Prepared[Any]:
-        """Each gold paragraph, and a sample of the distractors."""
-        recipe = self._recipe
-        config = recipe.selector
-        encode, selector = PairEncoder(tokenizer, config.max_length), SELECTORS[config.kind]
-
-        def convert(position: int, example: Example) -> Sequence[Any]:
-            others = np.random.default_rng([recipe.seed, position]).permutation(example.distractors())
-            return selector.rows(encode, example, example.gold() + others[: recipe.negatives].tolist())
-
-        key = self.key(
-            "pairs", tokenizer.to_str(), config.kind, config.max_length, recipe.negatives, recipe.seed
-        )
-        return self._prepare(key, selector.row_type, convert)
-
-    def cases(self, judge: Judge, tokenizer: Tokenizer) -> Prepared[Case]:
-        """Each question whose answer is yes or no, with its gold paragraphs. `tokenizer` is the judge's."""
-        key = self.key("cases", tokenizer.to_str(), judge.config.max_length)
-        return self._prepare(key, Case, lambda _, example: judge.rows(example))
-
-    def features(
-        self,
-        spec: DatasetSpec,
-        tokenizer: Tokenizer,
-        chosen: Sequence[Sequence[int]],
-        learnt: Sequence[Path] = (),
-        tagger: HubTagger | None = None,
+    def rows(
+        self, name: str, component: Component, spec: DatasetSpec, choice: Choice, learnt: Sequence[Path] = ()
     ) -> Prepared[Any]:
-        """From the paragraphs `chosen` for each question, shuffled so that their order tells nothing.
+        """A component's training rows. All ranks call this together.
 
-        A question that has none is left out. `learnt` are the weights of any parts of the reader that run to
-        make the rows. `tagger` is the one that `spec` calls. All ranks call this together.
+        Args:
+            name: The component's.
+            component: It has the tokenizer, and any tagger.
+            spec: Of the part that is to be trained.
+            choice: Each question's paragraphs. One that has none is left out.
+            learnt: The weights of any earlier parts, which run to make the rows.
         """
-        recipe = self._recipe
-
-        def shuffled(position: int) -> list[int]:
-            return np.random.default_rng([recipe.data_seed, position]).permutation(chosen[position]).tolist()
 
         def convert(position: int, example: Example) -> Sequence[Any]:
-            return spec.rows(example, position, shuffled(position)) if chosen[position] else []
+            chosen = choice.paragraphs(position, example)
+            return spec.rows(example, position, chosen) if chosen else []
 
         def texts(position: int, example: Example) -> list[_Text]:
-            return (
-                list(map(_Text, spec.texts_to_tag(example, shuffled(position)))) if chosen[position] else []
-            )
+            chosen = choice.paragraphs(position, example)
+            return list(map(_Text, spec.texts_to_tag(example, chosen))) if chosen else []
 
-        reader = [
-            recipe.reader.kind,
-            digest_plugin(reader_type(recipe.reader.kind)),
-            recipe.reader.max_length,
-            _tagger(recipe.graph.mentions),
-            spec.settings,
+        kind = type(component)
+        settings = [
+            *(
+                kind.__qualname__,
+                digest_plugin(kind),
+                component.tokenizer.to_str(),
+                component.config.max_length,
+            ),
+            component.uses_mentions and _tagger(self._recipe.graph.mentions),
+            *(spec.settings, choice.settings, digest_files(learnt)),
         ]
-        settings = tokenizer.to_str(), reader, digest_files(learnt), recipe.data_seed, chosen
-        key = self.key("features", *settings)
-        if tagger and not all(self._ranks.gather(self.cache.find(key) is not None)):
-            self._tag(tagger, self._prepare(self.key("sentences", *settings), _Text, texts))
+        key = self.key(name, *settings)
+        if component.tagger and not all(self._ranks.gather(self.cache.find(key) is not None)):
+            self._tag(component.tagger, self._prepare(self.key("tagger", *settings), _Text, texts))
         # A model on a GPU does not survive a fork.
         return self._prepare(key, spec.row_type, convert, forks=not learnt)
 
@@ -176,7 +149,7 @@ class Preparation:
                 num_workers=workers if workers > 1 else 0,
                 multiprocessing_context="fork" if workers > 1 else None,
             )
-            with progress(f"preparing {key.partition('-')[0]}", len(self.questions)) as bar:
+            with progress(f"preparing for the {key.partition('-')[0]}", len(self.questions)) as bar:
                 for item in loader:
                     if isinstance(item, UserError):
                         raise item

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from amgn.errors import UserError
 from amgn.features.batch import by_length, collate_tokens
 from amgn.features.features import Features
-from amgn.nn import bert_layers, encoder, precision
+from amgn.nn import encoder, precision, speedups
 from amgn.nn.lora import saved_state
 from amgn.readers.joint import STATE_DTYPE, JointReader
 from amgn.utils.checksums import checksum_bytes, digest_files
@@ -64,7 +64,7 @@ class States:
             model.config.to_json_string(),
             reader.device.type,
             precision.resolve("auto", reader.config, reader.device),
-            digest_files(Path(str(module.__file__)) for module in (encoder, bert_layers, precision)),
+            digest_files(Path(str(module.__file__)) for module in (encoder, precision, speedups)),
             version("transformers"),
         )
         self._cache = cache.within(f"states-{source}")

@@ -36,7 +36,7 @@ def main(
     """Train the paper's ablations for several seeds, and write their table. The same command resumes."""
     # Deferred, so that --help does not wait for torch.
     from amgn_train.data.questions import Questions
-    from amgn_train.recipe import load_recipe
+    from amgn_train.recipe_loading import load_recipe
     from amgn_train.study import jobs, rows, table
 
     chosen = {row.changes: row for row in (rows.ROWS if ablations else [rows.BASE])}

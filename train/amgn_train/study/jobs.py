@@ -16,7 +16,7 @@ import torch
 from amgn.data.submission import DEV_PREDICTIONS
 from amgn.errors import UserError
 from amgn.utils.atomic import write_text
-from amgn.utils.memory import keep_freed_memory
+from amgn.utils.process import keep_freed_memory
 from amgn.utils.progress import progress
 from amgn_train.data.cache import fingerprint
 from amgn_train.ranks import join

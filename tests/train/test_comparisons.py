@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from amgn.cli import app
-from amgn.commands.generate import generate_file
-from amgn.data.comparisons.measures import MEASURES
-from amgn.data.comparisons.questions import TOPICS
-from amgn.data.comparisons.subjects import read_subject
 from amgn.data.example import Paragraph
 from amgn.data.files import read
 from amgn.data.records import parse_labelled
 from amgn.errors import UserError
+from amgn_train.comparisons.command import generate_file
+from amgn_train.comparisons.measures import MEASURES
+from amgn_train.comparisons.questions import TOPICS
+from amgn_train.comparisons.subjects import read_subject
 from tests import samples
 
 COUNTRIES, JOBS = ("French", "Danish", "Italian"), ("poet", "boxer", "painter", "singer")

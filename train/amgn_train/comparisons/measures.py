@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from amgn.data.comparisons.subjects import PERSON, Subject, without_brackets
-from amgn.data.comparisons.vocabulary import OCCUPATIONS
 from amgn.text.mentions import MONTHS
 from amgn.text.quantities import Value, date, number
+from amgn_train.comparisons.subjects import PERSON, Subject, without_brackets
+from amgn_train.comparisons.vocabulary import OCCUPATIONS
 
 _MONTH = f"(?:{'|'.join(MONTHS)})"
 _DATE = rf"(?:(?:\d\d? )?{_MONTH}(?: \d\d?)?,? )?\b(?:1\d{{3}}|20\d\d)\b(?![-\u2013/]\d\d?\b)"

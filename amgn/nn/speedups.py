@@ -1,17 +1,26 @@
-"""Faster passes through BERT-like layers: without padding for a CPU, and in few ops for a GPU."""
+"""Every change that amgn makes to a transformers model for speed or memory. Each works in place.
+
+On a CPU, layers skip padding and multiply through oneDNN. On a GPU, they run in few ops.
+"""
 
 import math
-from functools import partial
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from transformers.activations import GELUActivation
+from transformers.modeling_layers import GradientCheckpointingLayer
 
+from amgn.nn.precision import Int8Linear, PackedLinear, packs
 from amgn.utils.pretrained import uses_sdpa
+from amgn_kernels.runtime.torch_private import map_tensors
 
 # Their layers have the same parts, and their classifiers read the first token alone.
 BERT_LIKE = ("bert", "camembert", "electra", "roberta", "xlm-roberta")
+_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _LONGEST_UNFUSED = 512  # Beyond this many tokens, the matrix of scores takes too much memory.
 
 
@@ -135,3 +144,68 @@ def _joined(layer: Any, parts: _Parts, padded: Tensor, mask: Tensor | None, *_: 
     states = _add_and_norm(attended, states, parts.after_attention, training)
     wide = parts.activation(F.linear(states, parts.widen.weight, parts.widen.bias))
     return _add_and_norm(wide, states, parts.after_widening, training).view(size, length, hidden)
+
+
+def _is_dense_then_gelu(encoder: Any, name: str) -> bool:
+    activation = getattr(encoder.get_submodule(name), "intermediate_act_fn", None)
+    return encoder.config.model_type in BERT_LIKE and type(activation) is GELUActivation
+
+
+def set_precision(encoder: nn.Module, precision: str) -> None:
+    """Change a Hugging Face encoder in place. Its outputs remain float32."""
+    device, dtype = next(encoder.parameters()).device, _HALVES.get(precision, torch.float32)
+    # By name, so that each old layer is freed as its new one is made.
+    for name in [name for name, layer in encoder.named_modules() if type(layer) is nn.Linear]:
+        layer: Any = encoder.get_submodule(name)
+        if precision == "int8":
+            encoder.set_submodule(name, Int8Linear(layer))
+        elif not packs(precision, device):
+            layer.to(dtype)
+        elif _is_dense_then_gelu(encoder, parent := name.rpartition(".")[0]):
+            encoder.set_submodule(parent, PackedLinear(layer, dtype, gelu=True))
+        else:
+            encoder.set_submodule(name, PackedLinear(layer, dtype))
+    if precision in _HALVES:
+        forward = encoder.forward
+
+        @wraps(forward)
+        def in_half(*args: Any, **kwargs: Any) -> Any:
+            with torch.autocast(device.type, dtype):
+                return map_tensors(Tensor.float, forward(*args, **kwargs))
+
+        encoder.forward = in_half
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layer: nn.Module, transposed: nn.Module, inputs: Tensor) -> Tensor:
+        ctx.transposed = transposed
+        return layer(inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor]:
+        return None, None, ctx.transposed(grad)
+
+
+def pack_frozen_layers(encoder: nn.Module, dtype: torch.dtype) -> None:
+    """Pack each frozen linear layer for both passes, in place. Autocast would convert it for every batch.
+
+    Args:
+        encoder: Any module.
+        dtype: Of the products: float32, or bfloat16 under autocast.
+    """
+    for layer in encoder.modules():
+        if type(layer) is nn.Linear and not any(p.requires_grad for p in layer.parameters()):
+            transposed = nn.Linear(layer.out_features, layer.in_features, bias=False, device="meta")
+            transposed.weight = nn.Parameter(layer.weight.T.contiguous(), requires_grad=False)
+            backward = PackedLinear(transposed, dtype)
+            layer.forward = partial(_FrozenLinear.apply, PackedLinear(layer, dtype), backward)  # type: ignore[method-assign]
+
+
+def recompute_layers(encoder: nn.Module) -> None:
+    """Gradient checkpointing. transformers' own switch would miss the layers that are changed here."""
+    for layer in encoder.modules():
+        if isinstance(layer, GradientCheckpointingLayer):
+            # Reentrant checkpoints fail where layers share a tensor, as DeBERTa's do. The other kind compares
+            # shapes, of weights that ZeRO-3 has emptied.
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, determinism_check="none")

@@ -6,10 +6,10 @@ from functools import partial
 from random import Random
 from typing import NamedTuple
 
-from amgn.data.comparisons.measures import MEASURES, Measure, Reading
-from amgn.data.comparisons.subjects import PERSON, Subject
-from amgn.data.comparisons.vocabulary import KINDS, NEAR_SYNONYMS
 from amgn.text.words import stems
+from amgn_train.comparisons.measures import MEASURES, Measure, Reading
+from amgn_train.comparisons.subjects import PERSON, Subject
+from amgn_train.comparisons.vocabulary import KINDS, NEAR_SYNONYMS
 
 # Each topic's share of the questions, while it has any left to give.
 TOPICS = {"dates": 0.36, "counts": 0.14, "sizes": 0.08, "nationality": 0.14, "kind": 0.16, "shared": 0.12}

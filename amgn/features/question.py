@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from amgn.data.example import Example
-from amgn.text.titles import find_title, likeness
+from amgn.text.names import find_title, likeness
 from amgn.text.words import Span
 
 _MEANT = 0.6  # Text that is known to be a name may be a lone surname.

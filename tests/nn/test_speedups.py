@@ -6,10 +6,10 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 
 from amgn.config import EncoderConfig
 from amgn.features.batch import collate_tokens
-from amgn.nn import bert_layers, encoder
-from amgn.nn.frozen import pack_frozen_layers
+from amgn.nn import encoder, speedups
 from amgn.nn.lora import add_adapters, merge_adapters
-from amgn.nn.precision import packs, set_precision
+from amgn.nn.precision import packs
+from amgn.nn.speedups import pack_frozen_layers, set_precision
 from amgn_train.engines.base import DTYPES, autocast
 from tests import samples
 
@@ -39,12 +39,12 @@ def with_gradients(model, output):
     return output, torch.autograd.grad(output.sin().sum(), trained, materialize_grads=True)
 
 
-@pytest.mark.parametrize("family", bert_layers.BERT_LIKE)
+@pytest.mark.parametrize("family", speedups.BERT_LIKE)
 @pytest.mark.parametrize("first_only", [False, True])
 def test_skipping_padding_changes_no_output_and_no_gradient(family, first_only):
     plain = small(AutoModelForSequenceClassification if first_only else AutoModel, family)
     lean = copy.deepcopy(plain)
-    bert_layers.skip_padding(lean.base_model, first_token_only=first_only)
+    speedups.skip_padding(lean.base_model, first_token_only=first_only)
     results = []
     for model in (lean, plain):
         output = encoder.run(model, TOKENS)[0]
@@ -63,12 +63,14 @@ def test_the_finished_mask_of_training_hides_what_the_plain_one_does(family):
     torch.testing.assert_close(encoder.run(model, TOKENS)[0], expected)
 
 
-def test_an_adapted_layer_equals_pefts():
+def test_an_adapted_layer_adds_twice_the_product_of_its_two_matrices():
     model = small(AutoModel, "bert")
     add_adapters(model, EncoderConfig(adapter_rank=2))
     layer, inputs = model.encoder.layer[0].intermediate.dense, torch.randn(2, 3, 8)
     torch.nn.init.normal_(layer.lora_B["default"].weight)
-    expected = with_gradients(layer, type(layer).forward(layer, inputs))
+    expected = with_gradients(
+        layer, layer.base_layer(inputs) + 2 * layer.lora_B["default"](layer.lora_A["default"](inputs))
+    )
     torch.testing.assert_close(with_gradients(layer, layer(inputs)), expected)
     with torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(layer(inputs).float(), expected[0], rtol=0.05, atol=0.1)
@@ -84,18 +86,15 @@ def test_merged_adapters_give_what_the_adapters_did():
 
 
 @pytest.mark.parametrize(
-    ("precision", "int8", "forward_error", "backward_error"),
-    [("fp32", False, 1e-5, 1e-4), ("fp32", True, 1e-5, 0.05), ("bf16", False, 0.03, 0.1)],
+    ("precision", "forward_error", "backward_error"), [("fp32", 1e-5, 1e-4), ("bf16", 0.03, 0.1)]
 )
-def test_packed_frozen_layers_keep_the_outputs_and_the_gradients(
-    precision, int8, forward_error, backward_error
-):
+def test_packed_frozen_layers_keep_the_outputs_and_the_gradients(precision, forward_error, backward_error):
     if not packs(precision, samples.CPU):
         pytest.skip(f"needs an x86 CPU with {precision}")
     model = adapted()
-    bert_layers.skip_padding(model)
+    speedups.skip_padding(model)
     exact, expected = with_gradients(model, encoder.run(model, TOKENS)[0])
-    pack_frozen_layers(model, DTYPES[precision], int8_backward=int8)
+    pack_frozen_layers(model, DTYPES[precision])
     with autocast(samples.CPU, precision):
         output = encoder.run(model, TOKENS)[0].float()
     _, found = with_gradients(model, output)
@@ -110,17 +109,17 @@ def test_packed_frozen_layers_keep_the_outputs_and_the_gradients(
 def test_an_encoder_for_prediction_keeps_its_own_activation(activation, precision, error):
     model = small(AutoModel, "bert", hidden_act=activation)
     expected = encoder.run(model, TOKENS)[0][TOKENS.mask]
-    bert_layers.skip_padding(model)
+    speedups.skip_padding(model)
     set_precision(model, precision)
     assert (encoder.run(model, TOKENS)[0][TOKENS.mask] - expected).norm() < error * expected.norm()
 
 
-@pytest.mark.parametrize("family", bert_layers.BERT_LIKE)
+@pytest.mark.parametrize("family", speedups.BERT_LIKE)
 @pytest.mark.parametrize("training", [False, True])
 def test_joining_the_projections_changes_no_output_gradient_or_draw_of_dropout(family, training):
     plain = small(AutoModel, family).double().train(training)
     lean = copy.deepcopy(plain)
-    bert_layers.join_projections(lean)
+    speedups.join_projections(lean)
     lean.encoder.layer[0].attention.self.query.register_forward_hook(lambda *_: pytest.fail("not joined"))
     results = []
     for model in (lean, plain):

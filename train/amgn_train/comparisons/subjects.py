@@ -5,11 +5,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from amgn.data.comparisons.vocabulary import GENRES, KINDS, KINDS_WITH_NATIONALITY, NATIONALITIES, OCCUPATIONS
 from amgn.data.example import Paragraph
-from amgn.text.spaces import plain_spaces
-from amgn.text.titles import likeness, subject
-from amgn.text.words import stems
+from amgn.text.names import likeness, subject
+from amgn.text.words import plain_spaces, stems
+from amgn_train.comparisons.vocabulary import (
+    GENRES,
+    KINDS,
+    KINDS_WITH_NATIONALITY,
+    NATIONALITIES,
+    OCCUPATIONS,
+)
 
 PERSON = "person"
 MAX_SENTENCE_CHARS = 1_000  # A longer one is no definition, and the patterns need not be linear below it.

@@ -8,13 +8,13 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from amgn.data.comparisons.questions import TOPICS, Question, generate
-from amgn.data.comparisons.subjects import Subject, read_subject
 from amgn.data.files import read
 from amgn.data.records import parse_unlabelled
 from amgn.errors import UserError
 from amgn.utils.atomic import atomic_path, refuse_to_replace
 from amgn.utils.command import note
+from amgn_train.comparisons.questions import TOPICS, Question, generate
+from amgn_train.comparisons.subjects import Subject, read_subject
 
 _PROVENANCE = "model-labelled, by the rules of amgn generate"
 _DISTRACTORS = 2

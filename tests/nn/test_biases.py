@@ -4,10 +4,10 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModel
 
-from amgn.nn.fixed import KEY_LAYERS, fix_key_biases
+from amgn.nn.biases import KEY_LAYERS, fix_key_biases
 from amgn.readers import READERS, reader_type
 from amgn.selectors import SELECTORS
-from amgn_train.recipe import load_recipe
+from amgn_train.recipe_loading import load_recipe
 from tests.train.stages import reader_stage, selector_stage
 
 
