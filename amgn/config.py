@@ -1,4 +1,4 @@
-"""The settings that a saved model carries. Defaults are the paper's."""
+"""The settings that a saved model carries. Defaults are the paper's, except for `Rules`."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -148,12 +148,58 @@ class GraphConfig(Settings):
         return self
 
 
+class Rules(Settings):
+    """What is decided by rule, and not learnt, between a question and its answer. A model saves all of it."""
+
+    # The question.
+    recase: bool = True  # Respell it as its paragraphs do, so that its case cannot change the answer.
+    answer_form: bool = True  # Its opening decides between a span and yes or no, where it can.
+    conjuncts: bool = True  # A judge is asked "Are A and B both ...?" of each.
+    # After a search, for the two-hop selector: the weight of each of `search_clues`, and how sure it must be.
+    rank_weight: float = 2.5
+    coverage_weight: float = 15.0
+    bridge_weight: float = 11.0
+    search_coverage: Probability = 0.99
+    reread: bool = False  # Read the paragraphs again, without those that were not needed.
+    # The answer.
+    max_answer_tokens: Positive = 50  # In words.
+    whole_words: bool = True
+    no_answer_threshold: float = Field(default=0.5, ge=0, le=1)  # For a reader that abstains.
+    # What is cited, by a reader that scores each sentence.
+    support_threshold: Probability = 0.5
+    cite_answer: bool = True  # The answer's own sentences, whatever their scores.
+    cited_paragraphs: Positive | None = None  # Exactly so many. The next three then have no say.
+    # What a paragraph's best sentence needs: in the second of the likeliest pair, and in any other.
+    partner_threshold: Probability | None = None  # None is `support_threshold`.
+    further_threshold: Probability | None = None
+    partner_on_topic: bool = (
+        False  # That second must also have a word of the question, unless a third is cited.
+    )
+
+
+# Formats 1 to 4 keep these beside the reader's other settings.
+_LOOSE_RULES = (
+    *("max_answer_tokens", "no_answer_threshold", "reread"),
+    *("support_threshold", "cited_paragraphs", "further_threshold"),
+)
+
+
+def gather_rules(reader: dict[str, Any]) -> dict[str, Any]:
+    """A reader's settings, with any rules that lie loose among them moved into `rules`."""
+    loose, rules = {key: reader[key] for key in _LOOSE_RULES if key in reader}, reader.get("rules", {})
+    if not loose or not isinstance(rules, dict):
+        return reader
+    return {key: value for key, value in reader.items() if key not in loose} | {"rules": rules | loose}
+
+
 class ReaderConfig(EncoderConfig):
     """What every reader has. Each kind adds its own settings, in its own folder."""
 
     kind: str
     dropout: Probability = 0.3
-    max_answer_tokens: Positive = 50  # In words.
+    rules: Rules = Rules()
+
+    _gather_rules = model_validator(mode="before")(lambda x: gather_rules(x) if isinstance(x, dict) else x)
 
     def for_graph(self, graph: GraphConfig) -> Self:
         """These settings with any defaults that depend on `graph`. A misfit raises ValueError."""
@@ -211,18 +257,12 @@ class Calibration(Settings):
 class CitingConfig(JointConfig):
     """For one that also scores each sentence alone."""
 
-    support_threshold: Probability = 0.5
-    cited_paragraphs: Positive | None = None
-    # Without that, and with a selector of pairs: what a sentence needs to bring in a third paragraph.
-    further_threshold: Probability | None = None
-    reread: bool = False  # Whether a search's paragraphs are read again, without those that were not needed.
     abstain: bool = False  # Whether it learns to say that the paragraphs hold no answer.
-    no_answer_threshold: float = Field(default=0.5, ge=0, le=1)  # It says so above this probability.
     calibration: Calibration = Calibration()  # Fitted at the end of a run.
 
     @property
     def most_cited(self) -> int | None:
-        return self.cited_paragraphs
+        return self.rules.cited_paragraphs
 
     @property
     def can_abstain(self) -> bool:

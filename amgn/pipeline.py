@@ -9,12 +9,12 @@ from typing import Self
 
 import torch
 
-from amgn.config import CitingConfig
+from amgn.config import CitingConfig, Rules
 from amgn.data.example import Example, Selection
 from amgn.data.records import parse_question, parse_unlabelled
 from amgn.errors import UserError
 from amgn.explain.explanation import Explanation
-from amgn.features.casing import recase
+from amgn.features.casing import respelt
 from amgn.nn.precision import resolve
 from amgn.prediction import Prediction
 from amgn.readers.base import Answerer, Reader
@@ -99,6 +99,10 @@ class Pipeline:
         )
 
     @property
+    def rules(self) -> Rules:
+        return self.reader.config.rules
+
+    @property
     def hops(self) -> int:
         """How many rounds of search a question gets: one for each paragraph that this model can use."""
         return min(MAX_HOPS, self.config.selector.top_k, self.config.reader.most_cited or MAX_HOPS)
@@ -145,7 +149,7 @@ class Pipeline:
     ) -> list[Explanation]:
         """Predictions with all that a page shows. `selections` stand in for the selector's."""
         readable = [at for at, example in enumerate(examples) if example.readable()]
-        asked = [recase(replace(examples[at], labels=None)) for at in readable]
+        asked = [respelt(replace(examples[at], labels=None), self.rules) for at in readable]
         try:
             chosen = [selections[at] for at in readable] if selections else self._select(asked)
             found = self._judged(self._read(asked, chosen, batch_size))
@@ -165,9 +169,9 @@ class Pipeline:
     def _read(
         self, asked: Sequence[Example], selections: Sequence[Selection], size: int
     ) -> list[Explanation]:
-        """A search hands over paragraphs to be safe, and they mislead. `reader.reread` then drops them."""
-        found, config = self.answer(asked, selections, size), self.reader.config
-        if not (isinstance(config, CitingConfig) and config.reread):
+        """A search hands over paragraphs to be safe, and they mislead. The rule `reread` then drops them."""
+        found = self.answer(asked, selections, size)
+        if not (self.rules.reread and isinstance(self.reader.config, CitingConfig)):
             return found
         fewer = {
             at: selection.around(found[at].prediction.cited_indices)
@@ -186,16 +190,16 @@ class Pipeline:
         if not (self.judge and said):
             return found
         asked = [(found[at].example, prediction.cited_indices) for at, prediction in said.items()]
-        for (at, prediction), yes in zip(said.items(), self.judge().rule(asked), strict=True):
+        for (at, prediction), yes in zip(said.items(), self.judge().rule(asked, self.rules), strict=True):
             found[at] = replace(found[at], prediction=with_ruling(prediction, yes, self.reader.config))
         return found
 
     def select(self, examples: Sequence[Example]) -> list[Selection]:
-        return self._select(list(map(recase, examples)))
+        return self._select([respelt(example, self.rules) for example in examples])
 
     def _select(self, asked: Sequence[Example]) -> list[Selection]:
         readable = [example for example in asked if example.readable()]
-        chosen = iter(self.selector.select(readable) if readable else ())
+        chosen = iter(self.selector.select(readable, self.rules) if readable else ())
         return [next(chosen) if example.readable() else Selection([]) for example in asked]
 
 

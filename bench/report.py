@@ -1,4 +1,4 @@
-"""Turns bench/results into docs/results.md and its plots: `make report`."""
+"""Turns bench/results into its README.md and its charts: `make report`."""
 
 import argparse
 import csv
@@ -144,6 +144,20 @@ def _chart(suites: dict[str, list[Row]], path: Path) -> None:
     _save(draw(contests, suites["fuse"], suites["fuse"][0]["hardware"]), path)
 
 
+def _headline(folders: list[Path], path: Path) -> None:
+    """The README's chart: the first hop of the first machine and of the last, which is a GPU if any is."""
+    hops = [rows for folder in folders if (rows := _read(folder / "hop.csv"))]
+    contests = {}
+    for rows in hops[:1] + hops[-1:]:
+        first = next(iter(_by(rows, *AXES).values()))
+        shown = [
+            row for row in first if "-" not in row["contender"] and not row["contender"].startswith(FLOORS)
+        ]
+        contests[f"{first[0]['hardware']}, {first[0]['dtype']}"] = shown
+    if contests:
+        _save(draw(contests, [], "One hop of 32 HotpotQA graphs: ours in red"), path)
+
+
 def _model(rows: list[Row]) -> Iterable[str]:
     for (work, recipe, questions, dtype), group in _by(rows, "work", "recipe", "questions", "dtype").items():
         model = "a trained model" if recipe == "trained" else f"the shape of `{recipe}`"
@@ -211,15 +225,17 @@ def main() -> None:
     parser.add_argument(
         "--results", type=Path, default=ROOT / "bench/results", help="a folder for each machine"
     )
-    parser.add_argument("--docs", type=Path, default=ROOT / "docs")
+    parser.add_argument("--docs", type=Path, default=ROOT / "bench/results", help="where to write")
     args = parser.parse_args()
     parts = [
         "# Benchmark results",
-        "`make report` writes this page. [Benchmarks](benchmarks.md) gives the method.",
+        "`make report` writes this page. [Benchmarks](../../docs/benchmarks.md) gives the method.",
     ]
-    for folder in sorted(args.results.iterdir()):
+    folders = sorted(path for path in args.results.iterdir() if path.is_dir())
+    for folder in folders:
         parts += _machine(folder, args.docs)
-    write_text(args.docs / "results.md", "\n\n".join(parts) + "\n")
+    _headline(folders, args.docs / "hop.png")
+    write_text(args.docs / "README.md", "\n\n".join(parts) + "\n")
 
 
 if __name__ == "__main__":

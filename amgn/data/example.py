@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from amgn.errors import UserError
 from amgn.text.words import is_blank
@@ -103,8 +103,8 @@ class Example:
     labels: Labels | None = None
     convention: Convention = "hotpotqa"
     retrieved: bool = False  # Whether a search found the paragraphs, so that those needed may be missing.
-    # (P, P): the logits that a search adds to the selector's for each pair of paragraphs, if it has any.
-    priors: tuple[tuple[float, ...], ...] = ()
+    # A (3, P, P) array of what a search knows of each pair of paragraphs, as `search_clues` gives it.
+    clues: Any = field(default=None, compare=False, repr=False)
     # Finds more paragraphs where these were found, by a name that may be their title.
     look_up: Callable[[str], Sequence[Paragraph]] | None = field(default=None, compare=False, repr=False)
 

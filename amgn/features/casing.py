@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import regex
 
+from amgn.config import Rules
 from amgn.data.example import Example
 from amgn.text.mentions import MONTHS
 from amgn.text.words import STOP_WORDS, WORD, fold
@@ -73,3 +74,8 @@ def recase(example: Example) -> Example:
     chosen = (_spell(*context, spellings) for context in _in_context(" ".join(asked)))
     question = WORD.sub(lambda _: next(chosen), question)
     return replace(example, question=_OPENING.sub(lambda letter: letter[0].upper(), question))
+
+
+def respelt(example: Example, rules: Rules) -> Example:
+    """The example as a model with these rules reads it."""
+    return recase(example) if rules.recase else example

@@ -58,9 +58,10 @@ class Nodes:
     def _chars(self, first: int, last: int) -> tuple[int, int]:
         return self.features.char_start[first], self.features.char_end[last]
 
-    def span(self, first: int, last: int) -> TextSpan:
-        """From one token to another of the same paragraph, widened to whole words."""
-        return self._spans[self.features.token_paragraph[first]].words(*self._chars(first, last))
+    def span(self, first: int, last: int, *, whole_words: bool = True) -> TextSpan:
+        """From one token to another of the same paragraph, widened to whole words unless told not to."""
+        spans = self._spans[self.features.token_paragraph[first]]
+        return (spans.words if whole_words else spans.between)(*self._chars(first, last))
 
     def word_numbers(self) -> list[int]:
         """For each token, as `number_words` gives them."""

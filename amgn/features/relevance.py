@@ -8,12 +8,6 @@ from typing import NamedTuple
 from amgn.data.example import Paragraph
 from amgn.text.words import QUESTION_WORD, stems
 
-# Chosen on HotpotQA's training split. Of half a long paragraph, this keeps 93% of the supporting sentences,
-# where its first half has 70%.
-_OPENING = 2.0  # A first sentence says what its paragraph is about.
-_OWN_TITLE = 0.3
-SLIGHT = 0.25  # A piece below this has nothing of the question, or only what most of its paragraph has.
-
 _SENTENCE = re.compile(r"\S.*?(?:[.?!](?=\s)|$)")
 _ASKS = re.compile(rf"\b{QUESTION_WORD}\b", re.IGNORECASE)
 
@@ -39,7 +33,7 @@ def _parts(text: str, start: int, end: int, width: int) -> list[tuple[int, str]]
 class Relevance:
     """How much the sentences of some paragraphs bear on a question.
 
-    A sentence gains by the question's words, and by naming another of the paragraphs, which is how a first
+    A sentence gains by the question's words, and by naming one of the paragraphs, which is how a first
     hop leads to the second. A word counts for less the more of the paragraph's sentences have it.
     """
 
@@ -47,18 +41,15 @@ class Relevance:
         self._asked = stems(question)
         self._titles = set().union(*(stems(paragraph.display_title) for paragraph in paragraphs))
 
-    def _score(self, paragraph: Paragraph, texts: Sequence[str]) -> list[float]:
-        own = stems(paragraph.display_title)
-        weights = dict.fromkeys(self._asked | self._titles, 1.0) | dict.fromkeys(own, _OWN_TITLE)
-        found = [sorted(stems(text) & weights.keys()) for text in texts]
+    def _score(self, texts: Sequence[str]) -> list[float]:
+        found = [sorted(stems(text) & (self._asked | self._titles)) for text in texts]
         counts = Counter(word for words in found for word in words)
-        scores = [sum(weights[word] / counts[word] ** 0.5 for word in words) for words in found]
-        return [scores[0] + _OPENING, *scores[1:]] if scores else []
+        return [sum(counts[word] ** -0.5 for word in words) for words in found]
 
     def ranks(self, paragraph: Paragraph) -> dict[int, int]:
         """Each non-blank sentence's rank, by its index. The first has 0, since the title goes with it."""
         indices = list(paragraph.layout()[1])
-        scores = self._score(paragraph, [paragraph.sentences[index] for index in indices])
+        scores = self._score([paragraph.sentences[index] for index in indices])
         return {
             indices[i]: rank
             for rank, i in enumerate(sorted(range(len(scores)), key=lambda i: (i > 0, -scores[i])))
@@ -68,11 +59,11 @@ class Relevance:
         """Score the `layout()` text in pieces of up to `width` characters. The title's start is best."""
         text, sentences = paragraph.layout()
         body = [part for span in sentences.values() for part in _parts(text, *span, width)]
-        scores = self._score(paragraph, [words for _, words in body])
+        scores = self._score([words for _, words in body])
         title = _parts(text, 0, body[0][0] if body else len(text), width)
         return [
             *(
-                Piece(start, SLIGHT + len(stems(words) & self._asked) if start else float("inf"))
+                Piece(start, len(stems(words) & self._asked) if start else float("inf"))
                 for start, words in title
             ),
             *(Piece(start, score) for (start, _), score in zip(body, scores, strict=True)),

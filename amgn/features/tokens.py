@@ -11,14 +11,11 @@ from tokenizers import Tokenizer
 
 from amgn.data.example import Example, Paragraph
 from amgn.errors import UserError
-from amgn.features.relevance import SLIGHT, Piece, Relevance, question_pieces
+from amgn.features.relevance import Piece, Relevance, question_pieces
 from amgn.text.words import plain_spaces
 
 _LONGEST_PIECE = 400
 _CHARS_PER_TOKEN = 4  # In English. Other scripts have fewer.
-# Of a text that is cut, the most tokens that are kept of pieces that have no bearing. A window full of them
-# makes a reader miss the sentence that has the answer.
-_PARAGRAPH_FILLER, _QUESTION_FILLER = 128, 16
 
 
 @dataclass(frozen=True)
@@ -56,14 +53,12 @@ class _Text(NamedTuple):
         per_token = min(self.offsets[-1][1] / len(self.ids), _CHARS_PER_TOKEN)
         return max(min(int(room / 2 * per_token), _LONGEST_PIECE), 1)
 
-    def keep(self, pieces: Sequence[Piece], room: int, filler: int) -> "_Text":
+    def keep(self, pieces: Sequence[Piece], room: int) -> "_Text":
         """Up to `room` tokens, in order, from the most relevant pieces. The last one may lose its end."""
         firsts = [0, *(bisect_right(self.offsets, piece.start, key=itemgetter(1)) for piece in pieces[1:])]
         spans = list(pairwise([*firsts, len(self.ids)]))
         best = sorted(range(len(pieces)), key=lambda i: -pieces[i].relevance)
-        relevant = sum(len(range(*spans[i])) for i in best if pieces[i].relevance >= SLIGHT)
-        count = min(room, relevant + filler) if relevant else room
-        kept = sorted(islice((token for i in best for token in range(*spans[i])), count))
+        kept = sorted(islice((token for i in best for token in range(*spans[i])), room))
         return _Text([self.ids[token] for token in kept], [self.offsets[token] for token in kept])
 
 
@@ -124,9 +119,7 @@ class PairEncoder:
         room = max(self._budget // 2, self._budget - wanted)
         if len(asked.ids) <= room:
             return asked.ids
-        return asked.keep(
-            question_pieces(question, paragraphs, asked.width(room)), room, _QUESTION_FILLER
-        ).ids
+        return asked.keep(question_pieces(question, paragraphs, asked.width(room)), room).ids
 
     def _lay_out(
         self,
@@ -141,7 +134,7 @@ class PairEncoder:
         if rooms != lengths:
             relevance = Relevance(question, paragraphs)
             texts = [
-                text.keep(relevance.pieces(paragraph, text.width(room)), room, _PARAGRAPH_FILLER)
+                text.keep(relevance.pieces(paragraph, text.width(room)), room)
                 if room < len(text.ids)
                 else text
                 for paragraph, text, room in zip(paragraphs, texts, rooms, strict=True)

@@ -5,15 +5,13 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from amgn.config import CitingConfig
+from amgn.config import Rules
 from amgn.data.example import Example
-from amgn.features.question import named_pair
-from amgn.text.words import stems
+from amgn.features.question import bears_on
 
 Pairs = Mapping[frozenset[int], float]
 
 _TINY = 1e-12
-_PARTNER = 0.75  # Of `support_threshold`: what the second paragraph of the likeliest pair needs.
 
 
 def cite(
@@ -21,18 +19,18 @@ def cite(
     logits: Tensor,
     paragraphs: Sequence[int],
     answering: Sequence[int],
-    config: CitingConfig,
+    rules: Rules,
     pairs: Pairs,
 ) -> list[int]:
-    """Choose the paragraphs to cite, and in them the sentences over the threshold.
+    """Rank the paragraphs, keep the first few, and cite each by its best sentence and any over the threshold.
 
     Args:
         example: The question.
         logits: (S,), of each sentence node.
         paragraphs: (S,), each one's paragraph.
-        answering: The nodes that the answer was taken from, which are always cited.
-        config: With `cited_paragraphs`, exactly so many are cited, each by at least its best sentence.
-        pairs: The selector's probabilities. They have a say if that is two, or with `further_threshold`.
+        answering: The nodes that are cited whatever their scores, because the answer was taken from them.
+        rules: Say how many paragraphs are kept.
+        pairs: The selector's probability of each pair of paragraphs, if it has them.
 
     Returns:
         At least one node, in order.
@@ -48,28 +46,20 @@ def cite(
         if pair <= best.keys() and pair.issuperset(homes)
     }
     pair = max(votes, key=votes.__getitem__, default=frozenset())
-    ranked = list(dict.fromkeys([*homes, *best]))
+    first, *others = dict.fromkeys([*homes, *(p for p in best if p in pair), *best])
 
-    if count := config.cited_paragraphs:
-        allowed = needed = list(pair) if count == 2 and pair else ranked[:count]
-    elif config.further_threshold is not None and pair:
-        first, second = sorted(pair, key=ranked.index)
-        # A yes or no about two things rests on both, though one may be enough to say no.
-        compared = not answering and named_pair(example, pair)
-        likely = probabilities[best[second]] > _PARTNER * config.support_threshold
-        needed = [] if answering else [first]
-        allowed = [*pair, *(p for p in best if probabilities[best[p]] > config.further_threshold)]
-        # Of three paragraphs, the middle one may rightly share nothing with the question.
-        aside = stems(example.question).isdisjoint(stems(example.paragraphs[second].layout()[0]))
-        if aside and not compared and set(allowed) == pair and second not in homes:
-            allowed = [first]
-        elif compared or likely:
-            needed.append(second)
-    else:
-        allowed, needed = list(best), list(best)[:1]
-    certain = {*answering, *(best[p] for p in needed)}
+    def passes(paragraph: int) -> bool:
+        bar = rules.partner_threshold if paragraph in pair else rules.further_threshold if pair else None
+        return probabilities[best[paragraph]] > (rules.support_threshold if bar is None else bar)
+
+    others = others[: rules.cited_paragraphs - 1] if rules.cited_paragraphs else list(filter(passes, others))
+    # Of three paragraphs, the middle one may rightly share nothing with the question.
+    if rules.partner_on_topic and not rules.cited_paragraphs and {first, *others} == pair:
+        others = [p for p in others if bears_on(example.question, example.paragraphs[p].layout()[0])]
+    kept = {first, *others}
+    certain = {*answering, *(best[p] for p in kept)}
     return [
         node
         for node, probability in enumerate(probabilities)
-        if node in certain or (probability > config.support_threshold and paragraphs[node] in allowed)
+        if node in certain or (probability > rules.support_threshold and paragraphs[node] in kept)
     ]

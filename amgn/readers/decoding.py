@@ -7,21 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from amgn.config import CitingConfig, ReaderConfig
+from amgn.config import CitingConfig, ReaderConfig, Rules
 from amgn.data.example import Example
 from amgn.features.features import ANSWER_TYPES, NO_ANSWER
 from amgn.features.nodes import Nodes
+from amgn.features.question import answer_form
 from amgn.features.spans import TextSpans
 from amgn.nn.calibration import calibrated
 from amgn.nn.output import ReaderOutput
 from amgn.prediction import Evidence, Prediction, Quote
 from amgn.readers.citing import Pairs, cite
-from amgn.text.words import wants_span, wants_yes_or_no
-
-# Start and end logits are blind to length, and could join the start of one answer to the end of another.
-# Each of its first few words costs a little, and the rest nothing, so that a long name or list stays whole.
-_WORD_COST, _COSTLY_WORDS = 0.1, 6
-_ENTERTAINED = 0.02  # The odds of yes or no against a span. A reader that never learnt them is below this.
 
 
 class Answer(NamedTuple):
@@ -44,11 +39,12 @@ def decode(
     Returns:
         The prediction, without a chain. It has the best answer however unlikely, until `or_not_found`.
     """
-    answer = read_answer(nodes, output, config.max_answer_tokens)
+    answer = read_answer(nodes, output, config.rules)
     paragraphs = [sentence["paragraph"] for sentence in nodes.sentences]
     logits, source = output.support[: len(paragraphs)], answer.source
     probabilities = logits.sigmoid().tolist()
-    cited = cite(nodes.example, logits, paragraphs, answer_nodes(nodes, answer), config, pairs or {})
+    answering = answer_nodes(nodes, answer) if config.rules.cite_answer else []
+    cited = cite(nodes.example, logits, paragraphs, answering, config.rules, pairs or {})
     evidence = [Evidence(**nodes.sentences[s], probability=probabilities[s]) for s in cited]
     curve = config.calibration.span if source else config.calibration.yes_no
     return replace(
@@ -67,7 +63,10 @@ def with_ruling(prediction: Prediction, yes: float, config: ReaderConfig) -> Pre
 
 def or_not_found(prediction: Prediction, config: ReaderConfig) -> Prediction:
     """The same prediction, or "not found" if its reader doubts enough that the paragraphs hold an answer."""
-    if not isinstance(config, CitingConfig) or prediction.no_answer_probability <= config.no_answer_threshold:
+    if (
+        not isinstance(config, CitingConfig)
+        or prediction.no_answer_probability <= config.rules.no_answer_threshold
+    ):
         return prediction
     confidence = calibrated(prediction.no_answer_probability, config.calibration.not_found)
     nothing: dict[str, Any] = {"supporting_facts": (), "evidence": (), "source": None, "chain": ()}
@@ -88,7 +87,7 @@ def answer_sentences(example: Example, source: Quote) -> list[tuple[int, int]]:
 
 
 def answer_nodes(nodes: Nodes, answer: Answer) -> list[int]:
-    """The sentence nodes that the answer was taken from, which are always cited."""
+    """The sentence nodes that the answer was taken from."""
     wanted = answer_sentences(nodes.example, answer.source) if answer.source else []
     return [node for node, key in enumerate(nodes.sentence_keys()) if key in wanted]
 
@@ -117,24 +116,28 @@ def assemble(
     )
 
 
-def read_answer(nodes: Nodes, output: ReaderOutput, max_words: int) -> Answer:
+def read_answer(nodes: Nodes, output: ReaderOutput, rules: Rules) -> Answer:
     """Choose yes, no or the best span.
 
     Args:
         nodes: The question's.
         output: Its logits, with any padding.
-        max_words: The longest span.
+        rules: The limits on its form and its length.
 
     Returns:
         The answer with its probability and its place.
     """
     kinds = output.answer_type.softmax(0)[:NO_ANSWER]
-    question, word = nodes.example.question, 1 + int(kinds[1:].argmax())
-    closed = wants_yes_or_no(question) and kinds[word] > _ENTERTAINED * kinds[0]
-    if closed or (kinds[word] > kinds[0] and not wants_span(question)):
+    form, word = (
+        answer_form(nodes.example.question) if rules.answer_form else None,
+        1 + int(kinds[1:].argmax()),
+    )
+    if form == "yes or no" or (form is None and kinds[word] > kinds[0]):
         return Answer(ANSWER_TYPES[word], float(kinds[word]), None)
-    first, last = best_span(torch.tensor(nodes.word_numbers()), output.start, output.end, max_words)
-    source = Quote(**nodes.span(first, last))
+    first, last = best_span(
+        torch.tensor(nodes.word_numbers()), output.start, output.end, rules.max_answer_tokens
+    )
+    source = Quote(**nodes.span(first, last, whole_words=rules.whole_words))
     prob = span_probability(output.start, output.end, first, last)
     return Answer(source.text, float(kinds[0]) * prob, source)
 
@@ -153,7 +156,7 @@ def best_span(words: Tensor, start: Tensor, end: Tensor, max_words: int) -> tupl
     stops = torch.searchsorted(numbers, words + min(max_words, len(words)))[:, None]
     last = (first + torch.arange(max(int((stops - first).max()), 1))).clamp(max=len(words) - 1)
     allowed = (words[first] >= 0) & (words[last] >= 0) & (last < stops)
-    scores = start[first] + end[last] - _WORD_COST * (words[last] - words[first]).clamp(max=_COSTLY_WORDS)
+    scores = start[first] + end[last]
     best = int(torch.where(allowed, scores, -torch.inf).argmax())
     return best // last.shape[1], int(last.flatten()[best])
 
@@ -163,6 +166,5 @@ def best_token_spans(allowed: Tensor, start: Tensor, end: Tensor, max_tokens: in
     width = min(max_tokens, end.shape[1])
     start, end = (torch.where(allowed, logits, -torch.inf) for logits in (start, end))
     ends = torch.cat([end, torch.full_like(end[:, : width - 1], -torch.inf)], 1).unfold(1, width, 1)
-    cost = _WORD_COST * torch.arange(width, device=end.device).clamp(max=_COSTLY_WORDS)
-    best = (start[..., None] + ends - cost).flatten(1).argmax(1)
+    best = (start[..., None] + ends).flatten(1).argmax(1)
     return torch.stack([best // width, best // width + best % width], 1)

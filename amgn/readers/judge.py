@@ -4,7 +4,6 @@ A reader learns this poorly from a few thousand questions. An encoder that was t
 inference starts well ahead, with the paragraphs as its premise and the question as its hypothesis.
 """
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -15,11 +14,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 
-from amgn.config import EncoderConfig
+from amgn.config import EncoderConfig, Rules
 from amgn.data.example import Example
 from amgn.features.batch import TokenBatch, by_length, collate_tokens
 from amgn.features.casing import recase
-from amgn.features.question import named_pair
+from amgn.features.question import conjuncts
 from amgn.nn import encoder
 from amgn.nn.component import Component, DatasetSpec
 from amgn.nn.lora import add_adapters
@@ -28,33 +27,6 @@ from amgn.readers.base import finite
 
 _LOGIT_SCALE = 0.3  # An inference model is far surer of a question than it should be.
 _BATCH_SIZE = 8
-_BOTH = re.compile(r"\s+both\b", re.IGNORECASE)
-_AND = re.compile(r"\W+(?:and|or)\W+(?:the\W+)?", re.IGNORECASE)
-# With these, what is asked holds of the pair and not of each.
-_MUTUAL = re.compile(
-    r"\b(?:same|similar\w*|alike|different|equal\w*|shar(?:e[sd]?|ing)|in common|together|each other"
-    r"|one|single|related)\b",
-    re.IGNORECASE,
-)
-_SINGULAR = {"Are": "Is", "Were": "Was", "Do": "Does", "Have": "Has"}
-
-
-def conjuncts(example: Example, cited: Sequence[int]) -> list[tuple[str, Sequence[int]]]:
-    """The questions that must all get a yes, each with its paragraphs.
-
-    "Are A and B both French?" is asked of A and of B, if those are the titles of the two paragraphs `cited`.
-    Asked of both at once, a judge overlooks the one that fails. Any other question stays whole.
-    """
-    question = example.question
-    if len(cited) == 2 and (named := named_pair(example, cited)):
-        ((first, middle), _), ((second, last), _) = named
-        before, after = question[:first], question[last:]
-        rest = f"{before} {after}"
-        if _AND.fullmatch(question, middle, second) and _BOTH.search(rest) and not _MUTUAL.search(rest):
-            verb, space, before = _BOTH.sub("", before).partition(" ")
-            before, after = _SINGULAR.get(verb, verb) + space + before, _BOTH.sub("", after)
-            return [(before + question[slice(*name)] + after, [index]) for name, index in named]
-    return [(question, cited)]
 
 
 @dataclass
@@ -114,10 +86,11 @@ class Judge(Component, Trainable):
 
         return DatasetSpec(Case, rows, collate_cases, ())
 
-    def rule(self, asked: Sequence[tuple[Example, Sequence[int]]]) -> list[float]:
+    def rule(self, asked: Sequence[tuple[Example, Sequence[int]]], rules: Rules) -> list[float]:
         """The probability of yes for each question, given the indices of the paragraphs that are cited."""
+        split = conjuncts if rules.conjuncts else lambda example, cited: [(example.question, cited)]
         cases = [
-            [self.case(replace(example, question=text), own) for text, own in conjuncts(example, cited)]
+            [self.case(replace(example, question=text), own) for text, own in split(example, cited)]
             for example, cited in asked
         ]
         found = iter(self.weigh([case for parts in cases for case in parts]))

@@ -39,17 +39,12 @@ from amgn.text.names import subject
 FEW = 50  # The selector reads all of so many passages, with no search.
 
 # Weights in the searches, where a word of the question in a passage's text has 1.
-_IN_TITLE, _ANSWERED, _MENTIONED_WORD, _MENTIONED_NAME = 0.3, 0.3, 0.4, 0.55
-_LEADING, _NAMED = 2, 4  # Passages that the question names come after the very best of BM25.
+_ANSWERED, _MENTIONED_WORD, _MENTIONED_NAME = 0.3, 0.4, 0.55
 _MOST_MENTIONS = 100
 _COPIES = 200
 
 Warn = Callable[[str], object]
 _warn = partial(warnings.warn, stacklevel=2)
-
-
-def _words(asked: Sequence[str]) -> list[Query]:
-    return weighted("text", asked) + weighted("title", asked, _IN_TITLE)
 
 
 class Collection(Retriever):
@@ -136,18 +131,12 @@ class Collection(Retriever):
         """The question with its candidates, for `Pipeline.predict` or `Pipeline.explain`."""
         return retrieve(self, Example(id, parse_question(question), ()), hops)
 
-    def bm25(self, query: str, limit: int) -> list[Paragraph]:
-        """The best passages by their words alone."""
+    def search(self, query: str, limit: int) -> list[Paragraph]:
+        """The best passages by BM25."""
         asked = terms(query)
         # With no other word, as in "who is will", any small word may be a name.
         spelt = weighted("heading", asked_small_names(query, any_case=not asked))
-        return self._best(summed(_words(asked) + spelt), limit)
-
-    def search(self, query: str, limit: int) -> list[Paragraph]:
-        """By BM25, with those whose titles the query names near the top."""
-        best = self.bm25(query, limit)
-        named = self._titled((phrase for phrase, _ in phrases(query, any_case=True)), query, _NAMED)
-        return list(dict.fromkeys([*best[:_LEADING], *named[:_LEADING], *take_turns(best, named)]))[:limit]
+        return self._best(summed(weighted("text", asked) + spelt), limit)
 
     def follow(self, question: str, path: Sequence[Paragraph], limit: int) -> list[Paragraph]:
         """As for any retriever, but with the mentions matched against titles."""
@@ -164,15 +153,14 @@ class Collection(Retriever):
         ]
         onward_found, back_found = (
             [paragraph for paragraph in self._best(summed(query), limit + len(path)) if paragraph not in path]
-            for query in (onward, _words(list(dict.fromkeys(rest + own))))
+            for query in (onward, weighted("text", dict.fromkeys(rest + own)))
         )
         return take_turns(onward_found[::2], onward_found[1::2], back_found)
 
     def look_up(self, name: str, question: str, limit: int) -> list[Paragraph]:
         """Those with that very title, or else those whose titles have most of its words."""
-        return self._titled(names(name), question, limit) or self._best(
-            summed(weighted("title", terms(name))), limit
-        )
+        titled = self._best(summed(weighted("text", terms(question)), one_of("name", names(name))), limit)
+        return titled or self._best(summed(weighted("title", terms(name))), limit)
 
     def rarity(self, stem: str) -> float:
         return 1 - math.log(min(max(self._index.count("text", stem), 1), len(self))) / math.log(len(self) + 1)
@@ -192,9 +180,6 @@ class Collection(Retriever):
 
     def _best(self, query: Query, limit: int) -> list[Paragraph]:
         return [passage.paragraph() for passage in self._index.best(query, limit)]
-
-    def _titled(self, titles: Iterable[str], question: str, limit: int) -> list[Paragraph]:
-        return self._best(summed(_words(terms(question)), one_of("name", titles)), limit)
 
     def _copies(self, question: str, passages: Sequence[Passage]) -> list[Passage]:
         """Those of other files. The ones whose names are in the question or the passages are first."""

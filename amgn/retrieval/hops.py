@@ -1,13 +1,14 @@
 """A question -> the few dozen candidates that the selector reads, by searching once for each hop."""
 
 import unicodedata
-from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
+import numpy as np
+
 from amgn.data.example import Example, Paragraph
 from amgn.errors import UserError
-from amgn.retrieval.priors import pair_priors
+from amgn.retrieval.clues import search_clues
 from amgn.retrieval.retriever import Retriever
 
 MAX_HOPS = 4
@@ -40,16 +41,11 @@ def _readable(found: Iterable[Paragraph], without: Iterable[Paragraph] = ()) -> 
     return [paragraph for key, paragraph in kept.items() if key not in skipped]
 
 
-def _search(
-    retriever: Retriever, question: str, hops: int
-) -> tuple[list[Paragraph], tuple[tuple[float, ...], ...]]:
+def _search(retriever: Retriever, question: str, hops: int) -> tuple[list[Paragraph], np.ndarray | None]:
     """A beam search. A path's weight is the product of the reciprocal ranks of its steps."""
     ranked = _readable(retriever.search(question, _RANKED))[:_RANKED]
     paths: list[tuple[Path, float]] = [((paragraph,), 1 / rank) for rank, paragraph in enumerate(ranked, 1)]
-    candidates, weights = (
-        ranked[:_KEPT],
-        defaultdict(float, {_key(path[0]): weight for path, weight in paths}),
-    )
+    candidates = ranked[:_KEPT]
     for beam in _BEAMS[: hops - 1]:
         paths = [
             ((*path, paragraph), weight / rank)
@@ -58,21 +54,12 @@ def _search(
                 _readable(retriever.follow(question, path, limit), path)[:limit], 1
             )
         ]
-        for path, weight in paths:
-            candidates.append(path[-1])
-            weights[_key(path[-1])] += weight
+        candidates += (path[-1] for path, _ in paths)
     if not (candidates := _readable(retriever.narrow(question, _readable(candidates)))):
-        return [], ()
+        return [], None
     ranks = {_key(paragraph): rank for rank, paragraph in enumerate(ranked, 1)}
-    keys = list(map(_key, candidates))
-    priors = pair_priors(
-        question,
-        candidates,
-        [ranks.get(key, _RANKED) for key in keys],
-        [weights[k] for k in keys],
-        retriever.rarity,
-    )
-    return candidates, priors
+    own = [ranks.get(_key(paragraph), _RANKED) for paragraph in candidates]
+    return candidates, search_clues(question, candidates, own, retriever.rarity)
 
 
 def retrieve(retriever: Retriever, example: Example, hops: int = 2) -> Example:
@@ -97,6 +84,6 @@ def retrieve(retriever: Retriever, example: Example, hops: int = 2) -> Example:
         look_up=lambda name: _readable(retriever.look_up(name, question, _NAMESAKES)),
     )
     if everything := _readable(retriever.everything()):
-        return replace(example, paragraphs=tuple(retriever.narrow(question, everything)), priors=())
-    candidates, priors = _search(retriever, question, hops)
-    return replace(example, paragraphs=tuple(candidates), priors=priors)
+        return replace(example, paragraphs=tuple(retriever.narrow(question, everything)), clues=None)
+    candidates, clues = _search(retriever, question, hops)
+    return replace(example, paragraphs=tuple(candidates), clues=clues)

@@ -92,16 +92,16 @@ def names(title: str) -> set[str]:
     return {" ".join(TERM.findall(name)) for name in (whole, whole.partition(", ")[0])} - {""}
 
 
-def phrases(text: str, *, any_case: bool = False) -> Iterator[tuple[str, bool]]:
+def phrases(text: str) -> Iterator[tuple[str, bool]]:
     """Each run of words that could be one of `names`, and whether it starts with a capital or a digit.
 
-    One that starts in lower case is short, unless the text's case is not to count.
+    One that starts in lower case is short.
     """
     spelt = TERM.findall(text)
     words = list(map(searchable, spelt))
     for start, first in enumerate(spelt):
         capital = not first.islower()
-        most = _NAME_WORDS if capital or any_case else _COMMON_NAME_WORDS
+        most = _NAME_WORDS if capital else _COMMON_NAME_WORDS
         for end in range(start + 1 + (words[start] in STOP_WORDS), min(start + most, len(words)) + 1):
             yield " ".join(words[start:end]), capital
 

@@ -12,6 +12,7 @@ A safetensors file's metadata has its own checksum, and a model's also has those
 import json
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import ValidationError
@@ -32,7 +33,7 @@ from amgn.utils.checksums import checksum_bytes, checksum_file
 from amgn.utils.json_text import load_object
 
 FORMAT_VERSION = 5
-_READABLE = (1, 2, 3, 4, 5)  # Each only adds settings, whose defaults are what the earlier ones meant.
+_READABLE = (1, 2, 3, 4, 5)  # Each adds settings, whose defaults are what the earlier ones meant.
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 
@@ -147,12 +148,27 @@ def _load_settings(folder: Path) -> ModelConfig:
     if absent := [name for name in ("selector", "graph", "reader") if name not in settings]:
         raise UserError(f"{path} is damaged: it has no settings for {', '.join(absent)}")
     trained = settings.pop(_SCHEMA, None)
+    if isinstance(reader := settings["reader"], dict) and "rules" not in reader:
+        reader["rules"] = _rules_of_format_4(reader)
     try:
         config = ModelConfig.model_validate(settings)
     except ValidationError as error:
         raise UserError(f"{path}: {describe(error)}") from None
     _check_relations(path, trained, config.graph_schema())
     return config
+
+
+def _rules_of_format_4(reader: dict[str, Any]) -> dict[str, Any]:
+    """The values that such a model was released with, so that no later default can change it."""
+    rules: dict[str, Any] = dict.fromkeys(
+        ("recase", "answer_form", "conjuncts", "whole_words", "cite_answer"), True
+    )
+    rules |= {"rank_weight": 2.5, "coverage_weight": 15.0, "bridge_weight": 11.0, "search_coverage": 0.99}
+    if reader.get("further_threshold") is not None and isinstance(
+        bar := reader.get("support_threshold"), float
+    ):
+        rules |= {"partner_threshold": round(0.75 * bar, 6), "partner_on_topic": True}
+    return rules
 
 
 def _check_relations(path: Path, trained: object, schema: Schema) -> None:

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from torch import nn
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 
-from amgn.config import SelectorConfig
+from amgn.config import Rules, SelectorConfig
 from amgn.data.example import Example, Selection
 from amgn.features.tokens import PairEncoder
 from amgn.nn import encoder
@@ -50,5 +50,5 @@ class Selector(Component, Trainable):
     def collate(rows: Sequence[Any], device: torch.device) -> Any: ...
 
     @abstractmethod
-    def select(self, examples: Sequence[Example]) -> list[Selection]:
+    def select(self, examples: Sequence[Example], rules: Rules) -> list[Selection]:
         """At most `top_k` readable paragraphs of each example."""

@@ -68,7 +68,7 @@ class Shortlist:
     own: list[list[int]]  # (P, OWN_FEATURES)
     lexical: LexicalFeatures
     slots: list[int]  # In `lexical`.
-    priors: Sequence[Sequence[float]]  # The example's, by its own indices.
+    priors: Tensor | None = None  # (P, P) logits that a search adds, by the example's own indices.
 
     @classmethod
     def of(cls, encode: PairEncoder, example: Example, chosen: Sequence[int]) -> Self:
@@ -76,7 +76,7 @@ class Shortlist:
         lexical = LexicalFeatures(example.question, [example.paragraphs[i] for i in indices])
         slots = list(range(len(indices)))
         pairs, own = encode_pairs(encode, example, indices), [*map(lexical.own, slots)]
-        return cls(indices, pairs, own, lexical, slots, example.priors)
+        return cls(indices, pairs, own, lexical, slots)
 
     @property
     def width(self) -> int:

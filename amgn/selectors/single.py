@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from amgn.config import Rules
 from amgn.data.example import Example, Selection
 from amgn.features.batch import by_length
 from amgn.nn import encoder
@@ -27,7 +28,7 @@ class SingleSelector(Selector):
         return F.binary_cross_entropy_with_logits(output, batch.relevant.float(), reduction="none")
 
     @torch.inference_mode()
-    def select(self, examples: Sequence[Example]) -> list[Selection]:
+    def select(self, examples: Sequence[Example], rules: Rules) -> list[Selection]:
         rows = [encode_pairs(self.encode_pair, example, example.readable()) for example in examples]
         pairs = [pair for row in rows for pair in row]
         # Copies of one paragraph share a score, so that rounding in their batches cannot order them.

@@ -5,6 +5,7 @@ readings, word by word of the question, so it costs almost nothing more than the
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import PreTrainedConfig
 
-from amgn.config import SelectorConfig
+from amgn.config import Rules, SelectorConfig
 from amgn.data.example import Example, Selection
 from amgn.features.batch import by_length
 from amgn.nn import encoder
@@ -36,7 +37,6 @@ _BEAM = 10  # First paragraphs that are followed up, which keeps the cost linear
 _CLUE_SCALE = 1 / 40
 _LOGIT_SCALE = 0.3  # A re-ranker's logits are far surer than they should be of a second hop.
 _NEVER = -1e9
-_CERTAIN = 0.99
 
 
 class Reading(NamedTuple):
@@ -130,28 +130,18 @@ class TwoHopSelector(Selector):
         return pairs + term("paragraphs", 2 * singles.sum(1) / present.sum(1))
 
     @torch.inference_mode()
-    def select(self, examples: Sequence[Example]) -> list[Selection]:
+    def select(self, examples: Sequence[Example], rules: Rules) -> list[Selection]:
+        # Its certainty was learnt where the right pair is always there, which a search cannot promise.
+        top_k, usual = self.config.top_k, self.config.coverage
         return [
-            choose(pairs, self.config.top_k, *self._enough(example))
-            for example, pairs in zip(examples, self.score_pairs(examples), strict=True)
+            choose(pairs, top_k, usual if example.clues is None else max(usual, rules.search_coverage))
+            for example, pairs in zip(examples, self.score_pairs(examples, rules), strict=True)
         ]
 
-    def _enough(self, example: Example) -> tuple[float, int]:
-        """The coverage and the count at which to stop.
-
-        Its certainty was learnt where the right pair is always there, which a search cannot promise. So it
-        must be surer, with the search's priors behind it, or else it hands over a third paragraph.
-        """
-        if example.priors:
-            return max(self.config.coverage, _CERTAIN), 2
-        return self.config.coverage, 3 if example.retrieved else 2
-
     @torch.inference_mode()
-    def score_pairs(self, examples: Sequence[Example]) -> list[dict[tuple[int, int], float]]:
+    def score_pairs(self, examples: Sequence[Example], rules: Rules) -> list[dict[tuple[int, int], float]]:
         """For each example, the probability of each (first, second). A lone paragraph pairs with itself."""
-        questions = [Shortlist.of(self.encode_pair, example, example.readable()) for example in examples]
-        # A search has already chosen by words, and a second screen by them loses a tenth of the right pairs.
-        questions = [q if e.retrieved else self._screen(q) for e, q in zip(examples, questions, strict=True)]
+        questions = [self._shortlist(example, rules) for example in examples]
         pairs = [pair for question in questions for pair in question.pairs]
         own = torch.tensor([row for question in questions for row in question.own])
         device, width = self.classifier.device, max(pair.question[1] for pair in pairs)
@@ -167,6 +157,14 @@ class TwoHopSelector(Selector):
             self._follow(Reading(*reading), question)
             for question, *reading in zip(questions, *columns, strict=True)
         ]
+
+    def _shortlist(self, example: Example, rules: Rules) -> Shortlist:
+        question = Shortlist.of(self.encode_pair, example, example.readable())
+        if example.clues is not None:
+            weights = torch.tensor([rules.rank_weight, rules.coverage_weight, rules.bridge_weight])
+            return replace(question, priors=torch.tensordot(weights, torch.tensor(example.clues).float(), 1))
+        # A search has already chosen by words, and a second screen by them loses a tenth of the right pairs.
+        return question if example.retrieved else self._screen(question)
 
     def _screen(self, question: Shortlist) -> Shortlist:
         """Without the paragraphs that their words alone give less than a chance of `screen`."""
@@ -189,14 +187,13 @@ class TwoHopSelector(Selector):
             words=reading.words[:, : question.width], mask=reading.mask[:, : question.width]
         )
         # A search gives few candidates, and its priors may favour a pair whose scores alone are low.
-        beam = reading.score.argsort(descending=True, stable=True)[
-            : None if question.priors else _BEAM
-        ].tolist()
+        most = _BEAM if question.priors is None else None
+        beam = reading.score.argsort(descending=True, stable=True)[:most].tolist()
         links = torch.tensor([[question.links(i) for i in beam]], device=reading.score.device)
         first, second = Reading(*(x[None, beam] for x in reading)), Reading(*(x[None] for x in reading))
         logits = self._chains(first, second, links)[0]
-        if question.priors:
-            logits += logits.new_tensor([[question.priors[indices[i]][j] for j in indices] for i in beam])
+        if question.priors is not None:
+            logits += question.priors[[indices[i] for i in beam]][:, indices].to(logits)
         logits[range(len(beam)), beam] = _NEVER
         probability = logits.flatten().softmax(0).view_as(logits).tolist()
         return {
@@ -207,8 +204,8 @@ class TwoHopSelector(Selector):
         }
 
 
-def choose(chains: dict[tuple[int, int], float], top_k: int, coverage: float, fewest: int = 2) -> Selection:
-    """The likeliest pair, then more until `fewest` or more hold the right pair with chance `coverage`."""
+def choose(chains: dict[tuple[int, int], float], top_k: int, coverage: float) -> Selection:
+    """The likeliest pair, then more until they hold the right pair with chance `coverage`."""
 
     def together(i: int, j: int) -> float:
         return chains.get((i, j), 0.0) + chains.get((j, i), 0.0)
@@ -216,7 +213,7 @@ def choose(chains: dict[tuple[int, int], float], top_k: int, coverage: float, fe
     best = max(chains, key=lambda pair: (together(*pair), chains[pair]))
     chosen, covered = list(dict.fromkeys(best))[:top_k], together(*best)
     others = sorted({p for pair in chains for p in pair} - set(chosen))
-    while others and len(chosen) < top_k and (coverage == 1 or covered < coverage or len(chosen) < fewest):
+    while others and len(chosen) < top_k and (coverage == 1 or covered < coverage):
         gain = {p: sum(together(p, q) for q in chosen) for p in others}
         chosen.append(max(others, key=gain.__getitem__))
         others.remove(chosen[-1])

@@ -26,15 +26,6 @@ _UNBROKEN = regex.compile(
     regex.IGNORECASE,
 )
 QUESTION_WORD = "(?:wh(?:at|ich|o|om|ose|ere|en|y)|how)"
-_WANTS_SPAN = regex.compile(
-    rf"{QUESTION_WORD}\b(?!.*[,.?] (?:is|are|was|were|do|does|did|has|have|can|will|should|must|may)\b)",
-    regex.IGNORECASE,
-)
-_WANTS_YES_OR_NO = regex.compile(
-    rf"(?:is|are|was|were|do|does|did|has|have|can|could|should|must)\b(?!.*\b(?:you|{QUESTION_WORD})\b)"
-    r"(?:(?!.*\bor\b)|.*\b(?:both|either)\b)",
-    regex.IGNORECASE | regex.DOTALL,
-)
 _STEM = 5
 _FAR = 2**32
 
@@ -71,16 +62,6 @@ def number_words(texts: Mapping[int, str], tokens: Iterable[tuple[int, int, int]
         numbers.append(number)
         home, reached = paragraph, end
     return numbers
-
-
-def wants_span(question: str) -> bool:
-    """Whether yes or no cannot answer it: "When is it shut?", but not "When it rains, is it shut?"."""
-    return bool(_WANTS_SPAN.match(question))
-
-
-def wants_yes_or_no(question: str) -> bool:
-    """Whether only yes or no can answer it: "Is it shut?", but not "Is it shut or open?"."""
-    return bool(_WANTS_YES_OR_NO.match(question))
 
 
 def fold(text: str) -> str:

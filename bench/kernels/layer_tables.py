@@ -140,7 +140,7 @@ def render_relational(rows: Sequence[Row]) -> str:
 
 
 def render(rows: Sequence[Row]) -> str:
-    """The section of docs/results.md, without its heading."""
+    """The section of the page of results, without its heading."""
     points = comparisons(rows)
     standard = [point for point in points if point.group == "standard"]
     others = [point for point in points if point.group != "standard"]
@@ -149,7 +149,7 @@ def render(rows: Sequence[Row]) -> str:
     found = targets(points, on_cpu=rows[0]["hardware"].endswith("threads"))
     parts = [
         f"Ratios are the original over the fused layer, and each cell is {modes}. "
-        "[Fusing](fusing.md#speed-and-memory) gives the method.",
+        "[Benchmarks](../../docs/benchmarks.md#fused-layers) gives the method.",
         markdown(
             ["Target", "At least", "Measured", "Worst point"],
             ([what, f"{least:g}", f"{measured:.2f}", where] for what, measured, least, where in found),

@@ -42,7 +42,7 @@ def score_fullwiki(models: Sequence[Path], examples: Sequence[Example], index: P
     if not examples:
         raise UserError(f"{index} has the gold paragraphs of none of the questions")
 
-    best = (replace(e, paragraphs=tuple(collection.bm25(e.question, _ONE_ROUND))) for e in examples)
+    best = (replace(e, paragraphs=tuple(collection.search(e.question, _ONE_ROUND))) for e in examples)
     recall = sum(example.is_covered_by(example.readable()) for example in best) / len(examples)
     print(f"one round of BM25 has the gold paragraphs among its best {_ONE_ROUND} for {recall:.1%}")
     for model in models:

@@ -115,7 +115,7 @@ def test_contenders_take_turns(monkeypatch):
 def test_the_results_page_is_current(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.argv", ["report", "--docs", str(tmp_path)])
     report.main()
-    assert (tmp_path / "results.md").read_text() == (report.ROOT / "docs/results.md").read_text()
+    assert (tmp_path / "README.md").read_text() == (report.ROOT / "bench/results/README.md").read_text()
 
 
 def test_the_fuse_example_trains_both_forms_to_the_same_outputs(capsys):

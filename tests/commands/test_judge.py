@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from amgn import Pipeline
-from amgn.config import SCRATCH, EncoderConfig
+from amgn.config import SCRATCH, EncoderConfig, Rules
 from amgn.data.records import parse_unlabelled
 from amgn.errors import UserError
+from amgn.features.question import conjuncts
 from amgn.features.tokens import PairEncoder
 from amgn.nn.calibration import calibrated
 from amgn.nn.encoder import load_architecture
-from amgn.readers.judge import Judge, conjuncts
+from amgn.readers.judge import Judge
 from amgn_train.data.prepare import Preparation
 from amgn_train.data.questions import Questions
 from amgn_train.ranking import choose_paragraphs
@@ -144,7 +145,7 @@ def test_both_is_yes_only_if_each_is(folder):
         (parse_unlabelled("", {"question": f"Are both the {a} and the {b} open?", "context": context}), cited)
         for a, b, cited in [("mill", "bank", [0, 1]), ("mill", "pool", [0, 2]), ("bank", "pool", [1, 2])]
     ]
-    assert [yes > 0.5 for yes in Pipeline.from_pretrained(folder / "model").judge().rule(asked)] == [
+    assert [yes > 0.5 for yes in Pipeline.from_pretrained(folder / "model").judge().rule(asked, Rules())] == [
         False,
         True,
         False,
@@ -182,7 +183,7 @@ def test_the_reader_gets_a_sample_of_yes_and_no_and_a_repeated_file_is_ranked_on
     sources = [samples.TRAIN, str(_boolq(tmp_path / "boolq.json", range(100))), samples.TRAIN]
     questions, selector, ranked = Questions(sources, None, unique_ids=False), samples.selector(recipe), []
     select = selector.select
-    selector.select = lambda examples: ranked.extend(examples) or select(examples)
+    selector.select = lambda examples, rules: ranked.extend(examples) or select(examples, rules)
     preparation = Preparation(questions, recipe)
     chosen = choose_paragraphs(lambda: selector, preparation, recipe, "key", Ranks(samples.CPU))
     kept = [example.labels.answer for example, reads in zip(questions, chosen, strict=True) if reads]

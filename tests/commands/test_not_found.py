@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from amgn import Pipeline
-from amgn.config import Calibration
+from amgn.config import Calibration, Rules
 from amgn.data.example import Labels, Selection
 from amgn.data.files import read
 from amgn.data.records import parse_labelled
@@ -125,7 +125,7 @@ def test_python_gets_found_and_a_calibrated_confidence(folder):
 )
 def test_a_second_reading_keeps_what_was_cited_and_its_likeliest_pair(folder, reread, retrieved, count):
     pipeline = Pipeline.from_pretrained(folder / "model")
-    changes = {"reread": reread, "cited_paragraphs": 1}
+    changes = {"rules": Rules(reread=reread, cited_paragraphs=1)}
     pipeline.reader.config = pipeline.reader.config.model_copy(update=changes)
     example = replace(samples.examples()[0], retrieved=retrieved)
     pairs = {frozenset({0, 1}): 0.5, frozenset({0, 2}): 0.3, frozenset({1, 2}): 0.2}

@@ -274,7 +274,7 @@ def test_other_data_sets_train_predict_and_score(real_data, train, amgn_command,
             "--set",
             "selector.kind=two-hop",
             "--set",
-            "reader.support_threshold=0",
+            "reader.rules.support_threshold=0",
             "--set",
             "selector.top_k=20",
         ).stdout

@@ -1,9 +1,6 @@
 """The packaged models. Their encoders come from the hub."""
 
-import io
 import json
-import subprocess
-import tarfile
 import warnings
 
 import huggingface_hub
@@ -57,6 +54,7 @@ def test_each_is_what_its_recipe_describes_and_is_calibrated(name, recipe):
     )
     assert all(part.revision for part in pinned.encoders.values())
     assert saved == pinned.model_dump(include=set(ModelConfig.model_fields))
+    assert json.loads((locate(name) / "run.json").read_text()) == pinned.identity()
     going_on = load_recipe(None, init=name).model_dump(exclude={"init", "selector_from"})
     assert going_on == pinned.model_dump(exclude={"init", "selector_from"})
 
@@ -74,7 +72,7 @@ def test_a_recipe_that_takes_their_selector_keeps_its_own_number_of_paragraphs()
 def test_it_is_the_default_and_answers_the_readmes_question(amgn_command, starter):
     question = "At which port does the river of Paris reach the sea?"
     found = json.loads(amgn_command("ask", question, samples.NOTES, "--json").stdout)
-    assert found["answer"] == "Le Havre" and found["confidence"] > 0.5
+    assert found["answer"] == "Le Havre" and found["confidence"] > 0.9
     assert [evidence["title"] for evidence in found["evidence"]] == ["Paris (cities)", "Seine (Rivers)"]
 
 
@@ -83,28 +81,6 @@ def test_the_vltava_ends_at_melnik_at_least_as_the_closest_answer(amgn_command, 
     found = json.loads(amgn_command("ask", "Where does the Vltava end?", samples.NOTES, "--json").stdout)
     best = found if found["found"] else found["closest"]
     assert best["answer"] == "Mělník" and "Vltava (Rivers)" in {e["title"] for e in best["evidence"]}
-
-
-@pytest.mark.usefixtures("_encoders")
-def test_the_starter_of_version_0_3_gives_the_figures_that_it_gave_then(tmp_path):
-    """It is in format 2, and is the only released model that has adapters."""
-    archived = subprocess.run(
-        ["git", "archive", "2088c6d:amgn/starter"], cwd=STARTER.parents[1], capture_output=True
-    )
-    if archived.returncode:
-        pytest.skip("needs a clone with its history")
-    with tarfile.open(fileobj=io.BytesIO(archived.stdout)) as archive:
-        archive.extractall(tmp_path, filter="data")
-    pipeline, examples = Pipeline.from_pretrained(tmp_path, "cpu", "fp32"), samples.examples(samples.DEV)
-    predictions = list(pipeline.predict(examples))
-    assert [p.answer for p in predictions] == ["Palermo", "Le Havre", "no", "Great Red Spot", "Colosseum"]
-    assert [p.confidence for p in predictions] == pytest.approx(
-        [0.9426, 0.9894, 0.5146, 0.7972, 0.2367], abs=1e-3
-    )
-    pairs = pipeline.selector.score_pairs(examples)
-    assert [max(found.values()) for found in pairs] == pytest.approx(
-        [1.0, 1.0, 0.5303, 1.0, 0.6644], abs=1e-3
-    )
 
 
 @pytest.fixture(scope="module")

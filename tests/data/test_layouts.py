@@ -256,6 +256,8 @@ def test_the_real_files(real_data):
     for name in ("squad2_dev.json", "boolq_dev.jsonl", "hotpot_train_answers_only_1047.json"):
         found = list(read(real_data / name, parse_labelled, limit=50))
         assert len(found) == 50 and not any(example.has_facts for example in found)
-    for path in (real_data / "faults/layouts").iterdir():
-        for example in read(path, parse_labelled):
-            assert example.labels.answer == "Ulsa" and len(example.paragraphs) == 2
+
+
+@pytest.mark.parametrize("file", sorted((samples.INPUTS / "layouts").iterdir()), ids=lambda file: file.name)
+def test_a_question_as_other_tools_save_it(file):
+    assert {(e.labels.answer, len(e.paragraphs)) for e in read(file, parse_labelled)} == {("Ulsa", 2)}

@@ -1,4 +1,4 @@
-"""The examples of docs/extending.md and docs/graph.md, run as they are written there."""
+"""The examples of docs/extending.md and docs/ablations.md, run as they are written there."""
 
 import json
 import re
@@ -164,7 +164,7 @@ def test_a_reader_by_a_call_an_entry_point_or_a_line(site, train, amgn_command, 
 
 
 def test_the_recipe_of_the_page_on_graphs_trains_and_loads(train):
-    Path("wide.toml").write_text(block("extends", "graph.md"))
+    Path("wide.toml").write_text(block("extends", "ablations.md"))
     train("--recipe", "wide.toml", "--out", "model", *QUICK)
     pipeline = Pipeline.from_pretrained("model")
     assert pipeline.config.reader == load_recipe("wide.toml").reader

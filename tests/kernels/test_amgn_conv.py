@@ -1,8 +1,6 @@
 """AMGNConv against HopUpdate on the same graph, and against the same layer written on PyG."""
 
 import copy
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -121,10 +119,3 @@ def test_bad_groups_are_refused_at_once(groups):
 def test_a_bitmask_layer_refuses_many_relations_at_once_and_names_the_layer_that_takes_them():
     with pytest.raises(ValueError, match="AMGNConv"):
         GroupUpdate(4, range(38))
-
-
-def test_the_manuals_reader_learns_what_the_page_says(capsys):
-    page = (Path(__file__).parents[2] / "docs/knowledge_graphs.md").read_text()
-    for code in re.findall(r"```python\n(.*?)```", page, re.S):
-        exec(code, {})
-    assert f"```text\n{capsys.readouterr().out}```" in page

@@ -11,6 +11,7 @@ from amgn.nn.output import ReaderOutput
 from amgn.readers.amgn.config import AMGNConfig
 from amgn.readers.decoding import best_span, best_token_spans, decode
 from amgn.text.words import is_blank
+from amgn_train.recipe_loading import load_recipe
 from tests import samples
 
 CONTEXT = [
@@ -18,6 +19,10 @@ CONTEXT = [
     ["Rome", ["Rome is old."]],
     ["Paris", ["Paris is big."]],
 ]
+
+
+def ruled(**rules):
+    return AMGNConfig(rules=rules)
 
 
 def prepared(context, question="It is?"):
@@ -50,8 +55,8 @@ def test_a_span_keeps_to_one_paragraph_and_to_its_length():
     example, features, output = prepared(CONTEXT)
     first = features.token_paragraph.index(1)
     output.start[first - 1], output.end[first], output.start[first], output.end[first + 3] = 9, 9, 5, 10
-    assert decode(Nodes(example, features), output, AMGNConfig(max_answer_tokens=3)).answer == "Rome: Rome is"
-    assert decode(Nodes(example, features), output, AMGNConfig(max_answer_tokens=1)).answer == "Rome"
+    assert decode(Nodes(example, features), output, ruled(max_answer_tokens=3)).answer == "Rome: Rome is"
+    assert decode(Nodes(example, features), output, ruled(max_answer_tokens=1)).answer == "Rome"
 
 
 @pytest.mark.parametrize(
@@ -68,9 +73,7 @@ def test_which_sentences_are_cited(logits, paragraphs, expected):
     output.support[:4] = torch.tensor(logits)
     output = output._replace(answer_type=torch.eye(3)[1])  # "yes" has no sentence of its own.
     assert (
-        list(
-            decode(Nodes(example, features), output, AMGNConfig(cited_paragraphs=paragraphs)).supporting_facts
-        )
+        list(decode(Nodes(example, features), output, ruled(cited_paragraphs=paragraphs)).supporting_facts)
         == expected
     )
 
@@ -101,7 +104,7 @@ def test_the_selectors_pairs_share_the_vote_and_the_answers_paragraph_is_cited()
     def cited(answer_paragraph):
         peak = 9 * (torch.arange(len(output.start)) == features.token_paragraph.index(answer_paragraph) + 1)
         answered = output._replace(start=peak.float(), end=peak.float())
-        prediction = decode(Nodes(example, features), answered, AMGNConfig(cited_paragraphs=2), pairs)
+        prediction = decode(Nodes(example, features), answered, ruled(cited_paragraphs=2), pairs)
         return [evidence.paragraph for evidence in prediction.evidence]
 
     assert (cited(1), cited(2)) == ([0, 1], [0, 2])
@@ -121,7 +124,7 @@ def test_an_answer_is_whole_words_however_many_tokens_they_are():
     example, features, output = prepared([["Key", [f"It is {key} now."]]])
     assert len(features.input_ids) > 30
     output = output._replace(**pointing(features, example.paragraphs[0].layout()[0], "3a9", "8f0"))
-    assert decode(Nodes(example, features), output, AMGNConfig(max_answer_tokens=1)).answer == key
+    assert decode(Nodes(example, features), output, ruled(max_answer_tokens=1)).answer == key
 
 
 @pytest.mark.parametrize("paragraphs", [None, 1, 2])
@@ -129,7 +132,7 @@ def test_the_answers_sentences_are_cited_whatever_their_scores(paragraphs):
     example, features, output = prepared(CONTEXT)
     output = output._replace(**pointing(features, example.paragraphs[0].layout()[0], "km", "Far"))
     output.support[:4] = torch.tensor([-5.0, -9, 3, 2])
-    prediction = decode(Nodes(example, features), output, AMGNConfig(cited_paragraphs=paragraphs))
+    prediction = decode(Nodes(example, features), output, ruled(cited_paragraphs=paragraphs))
     assert prediction.answer == "km. Far" and prediction.supporting_facts[:2] == (
         ("A &amp; B", 0),
         ("A &amp; B", 2),
@@ -165,7 +168,6 @@ def test_a_batch_of_best_spans_equals_each_alone(seed, length, most):
         ("Which?", 1, [0.8, 0.1, 0.9, 0.6], [1]),  # The second has no word of the question.
         ("Which?", 1, [0.6, 0.1, 0.9, 0.8], [0, 1, 2]),
         ("Is it old?", None, [0.1, 0.1, 0.9, 0.1], [1]),
-        ("Is Rome in A & B?", None, [0.1, 0.1, 0.9, 0.1], [0, 1]),
     ],
 )
 def test_a_paragraph_beyond_the_likeliest_pair_needs_more(question, answer, probabilities, cited):
@@ -175,7 +177,17 @@ def test_a_paragraph_beyond_the_likeliest_pair_needs_more(question, answer, prob
     output = output._replace(start=peak, end=peak)
     pairs = {frozenset({0, 1}): 0.98, frozenset({1, 2}): 0.01, frozenset({0, 2}): 0.01}
     nodes = Nodes(replace(example, question=question), features)
-    assert list(decode(nodes, output, AMGNConfig(further_threshold=0.7), pairs).cited_indices) == cited
+    assert (
+        list(
+            decode(
+                nodes,
+                output,
+                ruled(partner_threshold=0.375, further_threshold=0.7, partner_on_topic=True),
+                pairs,
+            ).cited_indices
+        )
+        == cited
+    )
 
 
 @pytest.mark.parametrize(
@@ -189,10 +201,21 @@ def test_a_paragraph_beyond_the_likeliest_pair_needs_more(question, answer, prob
         ("Island of Rome?", False),
     ],
 )
-def test_a_closed_question_gets_yes_or_no_from_a_reader_that_knows_them(question, closed):
+def test_a_closed_question_gets_yes_or_no(question, closed):
     example, features, output = prepared(CONTEXT)
     output = output._replace(answer_type=torch.tensor([3.0, 0, 1]))
     prediction = decode(Nodes(replace(example, question=question), features), output, AMGNConfig())
     assert (prediction.answer == "no") == prediction.is_yes_or_no == closed
-    output = output._replace(answer_type=torch.tensor([9.0, 0, 1]))
-    assert decode(Nodes(replace(example, question=question), features), output, AMGNConfig()).source
+
+
+def test_the_papers_recipe_decodes_by_the_logits_alone():
+    example, features, output = prepared(CONTEXT, "Is it far?")
+    text, config = example.paragraphs[0].layout()[0], load_recipe("paper").reader
+    output = output._replace(**pointing(features, text, "Far", "Far"))
+    output.support[:4] = torch.tensor([-1.0, -9, 3, 0.1])
+    prediction = decode(Nodes(example, features), output, config)
+    token = int(output.start.argmax())
+    assert prediction.answer == text[features.char_start[token] : features.char_end[token]] != "Far"
+    assert prediction.supporting_facts == (("Rome", 0), ("Paris", 0))
+    ours = decode(Nodes(example, features), output, AMGNConfig())
+    assert ours.is_yes_or_no and not config.rules.recase

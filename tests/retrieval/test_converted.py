@@ -126,6 +126,12 @@ def test_signs_hyphens_and_cells_are_kept(name, wanted):
     assert [text for text in wanted if text in " ".join(texts(name))] == wanted
 
 
+def test_ligatures_are_kept(folder):
+    """256 and 257, in octal, are Helvetica's glyphs for fi and fl."""
+    (passage,) = Collection.read(folder({"a.pdf": pdf([(11, r"The \256le lies \257at.")])}))
+    assert passage.text == "The file lies flat."
+
+
 def test_a_papers_ligatures_are_kept(real_data):
     words = " ".join(p.text for p in Collection.read(real_data / "faults/converted/ligatures.pdf")).split()
     assert words.count("file") > 20 and "le" not in words

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from amgn import Collection, Paragraph, Retriever
+from amgn.config import Rules
 from amgn.data.example import Example
 from amgn.errors import UserError
 from amgn.retrieval import retrieve
@@ -51,9 +52,11 @@ def test_a_hop_also_finds_what_mentions_the_first_paragraph(collection):
     }
 
 
-def test_the_priors_favour_the_linked_pair(collection):
+def test_the_clues_favour_the_linked_pair(collection):
     example = collection.example(QUESTION)
-    priors = np.array(example.priors)
+    priors = np.tensordot(
+        [(rules := Rules()).rank_weight, rules.coverage_weight, rules.bridge_weight], example.clues, 1
+    )
     np.fill_diagonal(priors, -np.inf)
     best = np.unravel_index(priors.argmax(), priors.shape)
     assert {example.paragraphs[i].id for i in best} == {"Larkfield", "Norwick"}
@@ -65,7 +68,7 @@ def test_any_question_in_any_case_gets_the_same_few_distinct_candidates(collecti
         collection.example(case(f"{question} hall 107 clocks?"), hops=hops) for case in (str.lower, str.upper)
     )
     assert lower.paragraphs == upper.paragraphs and len(set(lower.paragraphs)) == len(lower.paragraphs) <= 70
-    assert np.isfinite(lower.priors).all() and np.allclose(lower.priors, np.transpose(upper.priors))
+    assert np.isfinite(lower.clues).all() and np.allclose(lower.clues, upper.clues.mT)
 
 
 @pytest.mark.parametrize("question", ["?", "Is it the?", 'title:"a" AND (b'])

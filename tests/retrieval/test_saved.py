@@ -196,11 +196,19 @@ def test_format_1_opens_searches_and_updates(saved, read):
         "documents/corpus.jsonl",
         1,
     )
-    assert [p.title for p in collection.bm25("ADJOINED Malmo", 5)] == ["Larkfield (notes)"]
+    assert [p.title for p in collection.search("ADJOINED Malmo", 5)] == ["Larkfield (notes)"]
     Path("documents/notes.md").write_text("Shut.")
     index_documents([Path("documents")], saved)
     updated, warned = opened(saved)
     assert (read, len(updated), warned) == (["corpus.jsonl", "notes.md"], 62, [])
+
+
+def test_format_2_opens_as_it_is_and_finds_what_format_1_does(saved):
+    former = opened(saved)[0]
+    collection, warned = opened(shutil.copytree(SAVED.parent / "index-2/index", "second"))
+    assert [p.text for p in collection] == [p.text for p in former] and len(collection) == 63
+    assert not any("converted" in warning for warning in warned)
+    assert [p.title for p in collection.search("ADJOINED Malmo", 5)] == ["Larkfield (notes)"]
 
 
 def test_format_1_is_converted_whole_when_a_file_is_added(saved):
@@ -212,7 +220,7 @@ def test_format_1_is_converted_whole_when_a_file_is_added(saved):
         *((*p[:2], p[3]) for p in before),
         ("new.txt", 1, "New."),
     ]
-    assert "converted" not in warning and collection.bm25("Malmo", 1)
+    assert "converted" not in warning and collection.search("Malmo", 1)
     assert json.loads((saved / "amgn-index.json").read_text()) == {"format_version": 2}
 
 

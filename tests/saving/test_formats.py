@@ -13,10 +13,12 @@ from safetensors.torch import load_file, save_file
 from torch.utils._pytree import tree_leaves
 
 from amgn import Pipeline
+from amgn.config import Rules
 from amgn.errors import UserError
 from amgn.explain.walks import steps_along, walk
 from amgn.features.featurize import Featurizer
 from amgn.nn.encoder import load_tokenizer
+from amgn.saving import checkpoint
 from amgn.saving.locate import digest_model, locate
 from amgn_train.folder import RunFolder
 from amgn_train.recipe import Recipe
@@ -122,7 +124,7 @@ def test_a_model_in_format_3_predicts_what_it_did_when_saved(format_3):
     """Questions go in as they were typed, since that release did not respell them."""
     _, pipeline, expected = format_3
     examples = [replace(example, labels=None) for example in samples.examples(THREE / "questions.json")]
-    shown = pipeline.answer(examples, pipeline.selector.select(examples), 8)
+    shown = pipeline.answer(examples, pipeline.selector.select(examples, pipeline.rules), 8)
     for index, wanted in enumerate(expected["predictions"]):
         found = shown[index].with_chain().prediction
         assert list(found.paragraph_indices) == wanted["paragraphs"]
@@ -131,9 +133,7 @@ def test_a_model_in_format_3_predicts_what_it_did_when_saved(format_3):
         # The answer's own sentence is now always cited.
         home = {(found.source.title, found.source.sentence)} if found.source else set()
         assert set(found.supporting_facts) == {*map(tuple, wanted["supporting_facts"]), *home}
-        if (pipeline.config.reader.kind, index) == ("dfgn", 0):  # Each word of a span now costs a little.
-            assert (wanted["answer"], found.answer) == ("an iron lattice tower in Paris. It", "It")
-        elif (pipeline.config.reader.kind, index) == ("dfgn", 2):  # "Are ... both rivers?" now gets no span.
+        if (pipeline.config.reader.kind, index) == ("dfgn", 2):  # "Are ... both rivers?" now gets no span.
             assert (wanted["answer"], found.answer) == ("Tyrrhenian", "yes")
         else:
             assert found.answer == wanted["answer"]
@@ -186,8 +186,61 @@ def test_a_run_of_version_0_4_that_began_from_a_packaged_model_goes_on(tmp_path)
     today = load_recipe(None, init="@fast").identity() | {"init": digest_model(locate("@fast"))}
     then = copy.deepcopy(today) | {"init": "f6306cc022d88577f4702b2b8870de3c31ab83648f9bfe4039508217426197a7"}
     then["reader"]["no_answer_threshold"] = 0.45
+    del then["reader"]["rules"]
     del then["batch_scale"]
     (tmp_path / "run.json").write_text(json.dumps(then))
     RunFolder(tmp_path, today, Recipe().identity()).check()
     with pytest.raises(UserError, match="init is"):
         RunFolder(tmp_path, today | {"init": digest_model(locate("@starter"))}, Recipe().identity()).check()
+
+
+def test_a_model_in_format_4_keeps_its_rules_whatever_the_defaults_become(tmp_path):
+    folder = of_format_4("model", tmp_path / "model")
+    saved = json.loads((folder / "config.json").read_text())
+    saved["reader"] |= {"support_threshold": 0.4, "further_threshold": 0.7}
+    (folder / "config.json").write_text(json.dumps(saved))
+    rules = checkpoint.load_config(folder).reader.rules
+    assert rules.model_fields_set == set(Rules.model_fields)
+    assert (rules.partner_threshold, rules.partner_on_topic, rules.bridge_weight) == (0.3, True, 11)
+
+
+def over_the_saved_encoder(name, folder):
+    """A copy of a model or a run whose settings name tests/saved/encoder, with that encoder's files."""
+    shutil.copytree(SAVED / name, folder)
+    for settings in folder.glob("*.json"):
+        settings.write_text(settings.read_text().replace("FOLDER", str(SAVED.resolve())))
+    for part in ("reader", "selector"):
+        shutil.copytree(SAVED / "encoder", folder / part, ignore=shutil.ignore_patterns("*.safetensors"))
+    return folder
+
+
+@torch.no_grad()
+def test_adapters_in_format_2_give_the_states_that_they_gave_when_saved(tmp_path):
+    folder = over_the_saved_encoder("format-2/adapters", tmp_path / "model")
+    pipeline = Pipeline.from_pretrained(folder, "cpu", "fp32")
+    for name, expected in json.loads((folder / "expected.json").read_text()).items():
+        states = getattr(pipeline, name).pretrained()[0](torch.arange(3, 9)[None])[0]
+        assert states[0, 0].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+@torch.no_grad()
+def test_a_model_in_format_5_gives_the_logits_that_it_gave_when_saved(tmp_path):
+    reader = Pipeline.from_pretrained(
+        over_the_saved_encoder("format-5/model", tmp_path / "model"), "cpu"
+    ).reader
+    example = samples.examples(THREE / "questions.json")[0]
+    row = reader.featurizer(reader.tokenizer)(example, example.gold())
+    expected = json.loads((SAVED / "format-5/expected.json").read_text())
+    for name, logits in reader(reader.collate([row], samples.CPU))._asdict().items():
+        # A state that lies between two values of bfloat16 may round either way on another processor.
+        assert logits[logits > -1e30].tolist() == pytest.approx(expected[name], abs=3e-3)
+    assert not reader.config.rules.recase
+
+
+def test_a_run_stopped_in_format_5_resumes(train, tmp_path, monkeypatch):
+    out = over_the_saved_encoder("format-5/stopped", tmp_path / "run")
+    monkeypatch.chdir(SAVED)
+    log = train("--recipe", "format-5/recipe.toml", "--train", THREE / "questions.json", "--out", out).stderr
+    assert "reader: resuming after step 2" in log
+    found, expected = (load_file(path / "model.safetensors") for path in (out, SAVED / "format-5/model"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)

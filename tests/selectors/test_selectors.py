@@ -2,11 +2,13 @@ import copy
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from amgn.config import Rules
 from amgn.data.example import Paragraph
 from amgn.data.records import parse_unlabelled
 from amgn.features.tokens import PairEncoder
@@ -43,7 +45,7 @@ def test_the_second_paragraphs_score_depends_on_the_first(selector, encode):
 
 def test_prediction_scores_pairs_as_training_does_whatever_the_batch(selector, encode):
     examples = samples.examples()[:6]
-    for example, found in zip(examples, selector.score_pairs(examples), strict=True):
+    for example, found in zip(examples, selector.score_pairs(examples, Rules()), strict=True):
         order = example.gold() + example.distractors()
         logits = selector(batch_of(encode, [example], [None]))[1][0].detach()
         expected = logits.fill_diagonal_(-math.inf).flatten().softmax(0).view_as(logits)
@@ -56,22 +58,28 @@ def test_prediction_scores_pairs_as_training_does_whatever_the_batch(selector, e
 @given(seed=st.integers(0, 99))
 def test_a_searchs_priors_are_added_to_the_logits(selector, encode, seed):
     example = samples.examples()[0]
-    priors = torch.randn(2 * [len(example.paragraphs)], generator=torch.Generator().manual_seed(seed))
-    plain, found = selector.score_pairs([example, replace(example, priors=priors.tolist())])
+    clues = torch.randn([3, *2 * [len(example.paragraphs)]], generator=torch.Generator().manual_seed(seed))
+    rules, priors = (
+        Rules(rank_weight=1, coverage_weight=0.5, bridge_weight=-1),
+        clues[0] + clues[1] / 2 - clues[2],
+    )
+    plain, found = selector.score_pairs([example, replace(example, clues=clues.numpy())], rules)
     odds = {pair: probability * priors[pair].exp().item() for pair, probability in plain.items()}
     assert found == pytest.approx(
         {pair: value / sum(odds.values()) for pair, value in odds.items()}, abs=1e-5
     )
 
 
-@pytest.mark.parametrize(("top_k", "prior", "count"), [(3, 30.0, 2), (3, 4.0, 3), (4, 30.0, 2), (4, None, 3)])
+@pytest.mark.parametrize(("top_k", "prior", "count"), [(3, 30.0, 2), (3, 4.0, 3), (4, 30.0, 2)])
 def test_a_search_spares_a_reader_the_third_paragraph_only_if_certain(encode, top_k, prior, count):
     settings = ["selector.kind=two-hop", "selector.coverage=0.1", f"selector.top_k={top_k}"]
     example = samples.examples()[0]
     slots = range(len(example.paragraphs))
-    priors = [[prior * (i + j == 1) for j in slots] for i in slots] if prior else ()
-    asked = replace(example, retrieved=True, priors=priors)
-    (chosen,) = samples.selector(load_recipe("tiny", settings)).eval().select([asked])
+    clues = np.array(
+        [[[prior / 2.5 * (i + j == 1) * (k == 0) for j in slots] for i in slots] for k in range(3)]
+    )
+    asked = replace(example, retrieved=True, clues=clues)
+    (chosen,) = samples.selector(load_recipe("tiny", settings)).eval().select([asked], Rules())
     assert len(chosen.paragraphs) == count
 
 
@@ -114,14 +122,14 @@ def test_clues_see_a_title_named_anywhere_in_the_other_paragraph():
 @given(context=samples.messy_context, question=samples.messy_text, copies=st.integers(1, 5))
 def test_any_text_gives_distinct_readable_paragraphs(selector, encode, context, question, copies):
     example = parse_unlabelled("id", {"question": f"{question}?", "context": context * copies})
-    (selection,) = selector.select([example])
+    (selection,) = selector.select([example], Rules())
     assert set(selection.paragraphs) <= set(example.readable())
     assert len(example.distinct(selection.paragraphs)) == min(3, len(example.distinct(example.readable())))
 
 
 def test_only_ten_first_paragraphs_are_followed(selector, encode):
     paragraphs = tuple(Paragraph(f"T{n}", (f"Text {n}.",)) for n in range(30))
-    (pairs,) = selector.score_pairs([replace(samples.examples()[0], paragraphs=paragraphs)])
+    (pairs,) = selector.score_pairs([replace(samples.examples()[0], paragraphs=paragraphs)], Rules())
     assert len(pairs) == 10 * 29
 
 
@@ -132,12 +140,12 @@ def test_the_screen_drops_what_a_silent_encoder_would_find_unlikely(selector, en
     silent, screening = copy.deepcopy(selector), copy.deepcopy(selector)
     for parameter in silent.classifier.parameters():
         parameter.data.zero_()
-    (by_words,) = silent.score_pairs([example])
+    (by_words,) = silent.score_pairs([example], Rules())
     chance = {i: sum(p for pair, p in by_words.items() if i in pair) for i, _ in by_words}
     kept = {i for i in chance if chance[i] >= screen} | set(sorted(chance, key=chance.get)[-3:])
     assert (len(kept) == len(chance)) == (screen < 0.1)
 
     screening.config = selector.config.model_copy(update={"screen": screen})
-    (found,), (whole,) = (s.score_pairs([example]) for s in (screening, selector))
+    (found,), (whole,) = (s.score_pairs([example], Rules()) for s in (screening, selector))
     left = {pair: p for pair, p in whole.items() if kept.issuperset(pair)}
     assert found == pytest.approx({pair: p / sum(left.values()) for pair, p in left.items()}, abs=1e-5)

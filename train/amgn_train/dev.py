@@ -8,12 +8,12 @@ from typing import Any
 
 import pyarrow
 
-from amgn.config import Calibration, CitingConfig
+from amgn.config import Calibration, CitingConfig, Rules
 from amgn.data import metrics
 from amgn.data.example import Example, Selection, may_lack_answers
 from amgn.data.gold import shared_convention
 from amgn.data.submission import Submission
-from amgn.features.casing import recase
+from amgn.features.casing import respelt
 from amgn.features.features import report_dropped
 from amgn.features.labels import is_right
 from amgn.nn.calibration import fit_curve
@@ -64,12 +64,14 @@ class DevSet:
                 yield window
                 bar.update(len(window))
 
-    def score_selector(self, selector: Selector) -> dict[str, float]:
+    def score_selector(self, selector: Selector, rules: Rules) -> dict[str, float]:
         """The share of questions for which it selects every gold paragraph."""
         mine = [
             example.is_covered_by(selection.paragraphs)
             for window in self._windows()
-            for example, selection in zip(window, selector.select(list(map(recase, window))), strict=True)
+            for example, selection in zip(
+                window, selector.select([respelt(example, rules) for example in window], rules), strict=True
+            )
             if example.has_facts
         ]
         covered = [question for share in self._ranks.gather(mine) for question in share]
@@ -88,7 +90,12 @@ class DevSet:
                 for s in pipeline.select(window)
             ]
 
-        settings = pipeline.config.selector.model_dump(), pipeline.device.type, pipeline.precisions[0]
+        settings = (
+            pipeline.config.selector.model_dump(),
+            pipeline.rules.recase,
+            pipeline.device.type,
+            pipeline.precisions[0],
+        )
         asked = [checksum_bytes(repr(example).encode()) for example in window]
         key = f"selections-{fingerprint(selector, settings, asked, code_digest(readers=False))}"
         return [

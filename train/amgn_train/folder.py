@@ -11,12 +11,13 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from amgn.config import gather_rules
 from amgn.errors import UserError
 from amgn.saving import checkpoint
 from amgn.saving.locate import PACKAGED, RUN, digest_model
 from amgn.utils.atomic import PARTIAL, write_text
 from amgn.utils.json_text import load_object
-from amgn_train.recipe import flatten
+from amgn_train.recipe import flatten, merge
 
 _LOCK = ".lock"
 LOCK_SECONDS = 10  # Time for a killed job to let go. Its workers take up to five seconds to notice.
@@ -34,7 +35,7 @@ Changes = dict[str, tuple[tuple[Any, ...], tuple[Any, ...]]]
 # Settings of prediction that the packaged recipes have changed since version 0.3: then, and now. A run of
 # that version goes on with today's value.
 _CHANGED_DEFAULTS: Changes = {
-    "reader.max_answer_tokens": ((16, 24), (50,)),
+    "reader.rules.max_answer_tokens": ((16, 24), (50,)),
     "reader.cpu_precision": (("fp32",), ("bf16",)),
     "selector.cpu_precision": (("int8",), ("bf16,int8",)),
     "selector.screen": ((0,), (0.002,)),
@@ -48,9 +49,9 @@ _FORMER_PACKAGED = {
 def _changed_since_0_4(init: object) -> Changes:
     """The packaged models have the same weights, but other files and thresholds."""
     settings = (load_object(model / checkpoint.CONFIG) for model in PACKAGED.values())
-    thresholds = tuple(saved["reader"]["no_answer_threshold"] for saved in settings)
+    thresholds = tuple(saved["reader"]["rules"]["no_answer_threshold"] for saved in settings)
     now = tuple(digest_model(PACKAGED[name]) for name, former in _FORMER_PACKAGED.items() if former == init)
-    return {"reader.no_answer_threshold": ((0.25, 0.45), thresholds), "init": ((init,), now)}
+    return {"reader.rules.no_answer_threshold": ((0.25, 0.45), thresholds), "init": ((init,), now)}
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,11 @@ class RunFolder:
     def check(self) -> None:
         """Refuse a folder that holds anything but this run."""
         if (self.path / RUN).exists():
-            theirs = flatten(load_object(self.path / RUN))
+            record = load_object(self.path / RUN)
+            if isinstance(reader := record.get("reader"), dict):
+                # A run of an earlier format goes on with today's value of each rule that it does not name.
+                record["reader"] = merge({"rules": self.identity["reader"]["rules"]}, gather_rules(reader))
+            theirs = flatten(record)
             ours, defaults = flatten(self.identity), flatten(self.defaults)
             changed = {} if "selector.screen" in theirs else _CHANGED_DEFAULTS  # Later versions record it.
             changed = changed | ({} if "batch_scale" in theirs else _changed_since_0_4(theirs.get("init")))

@@ -59,7 +59,7 @@ def choose_paragraphs(
                 for at, e, name in kept
                 if name not in ranked and at not in questions.borrowed and _is_contested(e)
             }
-            selections = selector.select(list(new.values())) if new else []
+            selections = selector.select(list(new.values()), recipe.reader.rules) if new else []
             ranked.update(zip(new, (selection.paragraphs for selection in selections), strict=True))
             for position, example, name in kept:
                 selected = ranked.get(name) or example.readable()

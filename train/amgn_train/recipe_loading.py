@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from amgn.config import ADJUSTABLE, BUILT_IN, JointConfig, describe
+from amgn.config import ADJUSTABLE, BUILT_IN, JointConfig, describe, gather_rules
 from amgn.errors import UserError, printable
 from amgn.readers import DEFAULT_READER, READER_TYPES, reader_type
 from amgn.saving import checkpoint
@@ -31,6 +31,7 @@ def _extend(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Another kind of reader keeps those of the base's settings that it has too."""
     old, new = base.get("reader"), changes.get("reader")
     if isinstance(old, dict) and isinstance(new, dict):
+        base = base | {"reader": (old := gather_rules(old))}
         kind = str(new.get("kind"))
         if kind in READER_TYPES and kind != old.get("kind", DEFAULT_READER):
             known = reader_config_type(kind).model_fields

@@ -114,7 +114,7 @@ def _note_what_is_not_learnt(recipe: Recipe, questions: Questions, ranks: Ranks)
     if questions.most_gold > min(recipe.selector.top_k, recipe.reader.most_cited or recipe.selector.top_k):
         ranks.say(
             f"note: questions need up to {questions.most_gold} paragraphs, more than this model will read or "
-            "cite. Raise selector.top_k and unset reader.cited_paragraphs, as the recipe starter-wide does."
+            "cite. Raise selector.top_k and unset reader.rules.cited_paragraphs, as starter-wide does."
         )
 
 

@@ -173,7 +173,9 @@ class Training:
 
     def _score_selector(self, dev: DevSet, weights: Weights) -> Scores:
         self._save(self.candidate / checkpoint.WEIGHTS, weights)
-        return dev.score_selector(self._predicting("selector", self.candidate / checkpoint.WEIGHTS))
+        return dev.score_selector(
+            self._predicting("selector", self.candidate / checkpoint.WEIGHTS), self.recipe.reader.rules
+        )
 
     def _score_model(self, dev: DevSet, weights: Weights) -> Scores:
         self._save_model(self.candidate, weights)

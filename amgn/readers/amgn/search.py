@@ -1,19 +1,17 @@
 """The search for AMGN's chain: the best way along the graph's links through the cited sentences."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
-from itertools import combinations, groupby, pairwise, permutations
+from itertools import groupby, pairwise, permutations
 from typing import NamedTuple
 
 from amgn.features.labels import occurrences
 from amgn.features.nodes import Nodes
-from amgn.features.question import named_pair, paragraph_named
+from amgn.features.question import Side, bears_on, compared, paragraph_named
 from amgn.features.spans import TextSpan
 from amgn.graph.schema import Schema
 from amgn.prediction import Prediction
 from amgn.readers.amgn.reasoning import Attention
-from amgn.text.words import stems
 
 
 class Link(NamedTuple):
@@ -50,9 +48,6 @@ MAX_SENTENCES = 4
 _CANDIDATES = 6  # Cited sentences. Every order of up to four of them is tried.
 # A recipe may have two paragraphs cited where one would do. Below this, the second explains nothing.
 _LEAST_PROBABILITY = 0.2
-_JOINED = re.compile(r"\b(?:and|or|than)\b|&", re.IGNORECASE)
-_SIDE_BY_SIDE = re.compile(r"\W*(?:or|than)\W+(?:the\W+)?", re.IGNORECASE)
-_ALIKE = re.compile(r"\b(?:both|same|in common)\b", re.IGNORECASE)
 
 
 class Cost(NamedTuple):
@@ -110,9 +105,8 @@ class _Search:
         self._asked = {n for n, asked in enumerate(nodes.asked()) if asked}
         at = {key: n for n, key in enumerate(nodes.sentence_keys(), nodes.blocks["sentence"].start)}
         self._own = [at[self._source.paragraph, self._source.sentence]] if self._source else []
-        self._cited = self._candidates(
-            {at[e.paragraph, e.sentence]: e.probability for e in prediction.evidence}
-        )
+        cited = {at[e.paragraph, e.sentence]: e.probability for e in prediction.evidence}
+        self._cited = self._candidates(dict.fromkeys(self._own, 0.0) | cited)
         self._paragraphs = list(dict.fromkeys(map(self._home, self._cited)))
         self._compared = self._compared_pair()
 
@@ -155,28 +149,18 @@ class _Search:
         """Whether its title, its first sentence or a cited one has a word of the question."""
         text, spans = self._example.paragraphs[paragraph].layout()
         texts = [text[: spans[min(spans)][1]], *(self._places[n]["text"] for n in cited)]
-        return bool(stems(self._example.question) & stems(" ".join(texts)))
+        return bears_on(self._example.question, " ".join(texts))
 
     def _compared_pair(self) -> list[int]:
         """The two paragraphs in the question's order, if its words say that it compares their subjects."""
-        question = self._example.question
-        if len(self._paragraphs) != 2:
-            return []
-        if named := named_pair(self._example, self._paragraphs):
-            ((_, end), first), ((start, _), second) = named
-            if not self._source or _JOINED.search(question[end:start]):
-                return [first, second]
-        # In a document, a paragraph's subject need not be its title.
-        names = {
-            (start, end, self._home(n))
+        mentions = {
+            Side((start, end), self._home(n))
             for n in self._asked
-            for start, end, whole, _ in occurrences(self._places[n]["text"], question)
+            for start, end, whole, _ in occurrences(self._places[n]["text"], self._example.question)
             if whole and self._home(n) in self._paragraphs
         }
-        for (_, end, first), (start, _, second) in combinations(sorted(names), 2):
-            if first != second and _SIDE_BY_SIDE.fullmatch(question, end, start):
-                return [first, second]
-        return self._paragraphs if not self._source and _ALIKE.search(question) else []
+        is_pair = len(self._paragraphs) == 2
+        return compared(self._example, self._paragraphs, mentions, closed=not self._source) if is_pair else []
 
     def _mention_cost(self, place: TextSpan) -> Cost:
         vague = paragraph_named(place["text"], self._example, self._paragraphs) is None

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from amgn.explain.explanation import Explanation, HeatMap
+from amgn.features.question import choices
 from amgn.features.tokens import no_words
 from amgn.prediction import Quote, Step
-from amgn.readers.cogqa.graph import CognitiveGraph, Hop, choices
+from amgn.readers.cogqa.graph import CognitiveGraph, Hop
 from amgn.readers.cogqa.systems import FORMS, Verdict
 from amgn.readers.decoding import Answer, assemble
 from amgn.readers.passage import Passage, cite, count_dropped

@@ -11,12 +11,12 @@ from amgn.data.example import Example
 from amgn.features.batch import pad_links, split_tokens
 from amgn.features.features import ANSWER_TYPES, NO_SPAN
 from amgn.features.labels import answer_paragraphs, locate_answer
-from amgn.features.question import paragraph_named
+from amgn.features.question import choices, paragraph_named
 from amgn.features.spans import TextSpans
 from amgn.features.tokens import PairEncoder
 from amgn.graph.build import blocks
 from amgn.prediction import Quote
-from amgn.readers.cogqa.graph import CognitiveGraph, Hop, choices
+from amgn.readers.cogqa.graph import CognitiveGraph, Hop
 from amgn.readers.cogqa.systems import FORMS
 from amgn.readers.passage import NULL, Passage, PassageBatch, collate_passages, count_dropped
 from amgn.text.names import find_title

@@ -1,12 +1,11 @@
 """The cognitive graph, which grows from a frontier of paragraphs."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from amgn.data.example import Example
-from amgn.features.question import named_pair, paragraph_named
+from amgn.features.question import paragraph_named
 from amgn.features.spans import TextSpans
 from amgn.prediction import Quote
 from amgn.text.names import find_title, likeness
@@ -59,7 +58,7 @@ class CognitiveGraph:
         best = paragraph_named(name, wider, [*others, *range(len(held), len(wider.paragraphs))])
         if best is None or best < len(held):
             return best
-        self.example = replace(self.example, paragraphs=(*held, wider.paragraphs[best]), priors=())
+        self.example = replace(self.example, paragraphs=(*held, wider.paragraphs[best]), clues=None)
         return len(held)
 
     def add(self, hops: Iterable[Hop]) -> None:
@@ -90,11 +89,3 @@ class CognitiveGraph:
         earlier = self.nodes[: self.nodes.index(paragraph)]
         last = next((h for h in self.hops if h.target == paragraph and h.span.paragraph in earlier), None)
         return [*self.path_to(last.span.paragraph), last] if last else []
-
-
-def choices(example: Example, pair: Sequence[int]) -> dict[int, str]:
-    """The question's words for each of two paragraphs, if it asks "A or B"."""
-    named, question = named_pair(example, pair), example.question
-    if not named or not re.search(r"\bor\b", question[named[0][0][1] : named[1][0][0]]):
-        return {}
-    return {index: question[start:end] for (start, end), index in named}

@@ -53,7 +53,7 @@ class CogQAReader(Reader, Trainable):
         # A batch has no text, so each token counts as a word.
         allowed = batch.passages.allowed & (torch.arange(found.words.shape[1], device=self.device) != NULL)
         logits = found.answer_start.detach(), found.answer_end.detach()
-        guesses = best_token_spans(allowed, *logits, self.config.max_answer_tokens)
+        guesses = best_token_spans(allowed, *logits, self.config.rules.max_answer_tokens)
         answers = candidates(found, torch.where(batch.answers == NULL, guesses, batch.answers))
         nodes = [_by_question(part, batch.present) for part in (found.meaning, *answers)]
         return found, self.two(GraphBatch._make([*nodes, batch.present, batch.links, batch.pair]))

@@ -1,6 +1,5 @@
 """Training rows for the pointers and the single-hop reader, which share an encoder."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from amgn.readers.decomprc.labels import Decomposition
 from amgn.readers.decomprc.plans import plan
 from amgn.readers.decomprc.pointers import POINTER_COUNT, POINTERS, ROUTES, columns
 from amgn.readers.passage import NULL, Passage, PassageBatch, collate_passages
+from amgn.text.words import stems
 
 
 @dataclass
@@ -96,11 +96,7 @@ def settled_truths(example: Example) -> list[tuple[str, int, bool]]:
 
 
 def _missing(question: str, paragraph: Paragraph) -> int:
-    """Words are cut to their stems, roughly."""
-    asked, said = (
-        {w[:5] for w in re.findall(r"\w{4,}", t.lower())} for t in (question, paragraph.layout()[0])
-    )
-    return len(asked - said)
+    return len(stems(question) - stems(paragraph.layout()[0]))
 
 
 def collate_rows(rows: Sequence[CoreRow], device: torch.device) -> CoreBatch:

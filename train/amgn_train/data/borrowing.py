@@ -45,7 +45,7 @@ class BorrowingQuestions(Questions):
         for position, (question, text, _) in lone.items():
             # A long paragraph is indexed in parts, so it may be found more than once. If few share a word
             # with the question, any others make up the number.
-            hits = [int(hit.id or 0) for hit in search.bm25(question, 2 * count + 2)]
+            hits = [int(hit.id or 0) for hit in search.search(question, 2 * count + 2)]
             found = dict.fromkeys(
                 pool[at % len(pool)] for at in (*hits, *range(position, position + count + 1))
             )

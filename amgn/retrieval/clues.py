@@ -1,4 +1,4 @@
-"""What the search knows of each pair of candidates, as logits to add to the selector's.
+"""What the search knows of each pair of candidates, which a model's rules add to its selector's logits.
 
 The selector learnt among distractors that seldom mention each other. A second hop's candidates nearly all do,
 so alone it takes a linked pair that has little to do with the question.
@@ -11,10 +11,6 @@ import numpy as np
 
 from amgn.data.example import Paragraph
 from amgn.retrieval.terms import terms
-
-# Chosen on 483 questions of HotpotQA's dev split.
-_RANK, _COVERAGE, _BRIDGE, _PATHS = 2.5, 15.0, 11.0, 1.0
-_LEAST_WEIGHT = 0.01
 
 
 def _coverage(asked: Sequence[str], said: Sequence[Set[str]]) -> np.ndarray:
@@ -39,34 +35,21 @@ def _bridges(
     )
 
 
-def pair_priors(
-    question: str,
-    paragraphs: Sequence[Paragraph],
-    ranks: Sequence[int],
-    weights: Sequence[float],
-    rarity: Callable[[str], float],
-) -> tuple[tuple[float, ...], ...]:
-    """Favour a pair that both rank well, that covers the question, and that a rare word or a good path joins.
+def search_clues(
+    question: str, paragraphs: Sequence[Paragraph], ranks: Sequence[int], rarity: Callable[[str], float]
+) -> np.ndarray:
+    """How well both of a pair rank, how much of the question they cover, and how rare a word joins them.
 
     Args:
         question: As it was asked.
         paragraphs: The P candidates.
         ranks: (P,), from 1, in the search for the question alone.
-        weights: (P,), the summed weights of the paths that end at each.
         rarity: `Retriever.rarity`.
 
     Returns:
-        (P, P), symmetric.
+        (3, P, P), each symmetric.
     """
     asked, said = terms(question), [set(terms(paragraph.layout()[0])) for paragraph in paragraphs]
-    titles, reached = (
-        [p.title or p.id or p.sentences for p in paragraphs],
-        np.log(np.add(weights, _LEAST_WEIGHT)),
-    )
-    logits = (
-        _COVERAGE * _coverage(asked, said)
-        + _BRIDGE * _bridges(titles, [own.difference(asked) for own in said], rarity)
-        + _PATHS * np.add.outer(reached, reached)
-        - _RANK * np.log(np.maximum.outer(ranks, ranks))
-    )
-    return tuple(map(tuple, logits.tolist()))
+    titles = [p.title or p.id or p.sentences for p in paragraphs]
+    bridges = _bridges(titles, [own.difference(asked) for own in said], rarity)
+    return np.stack([-np.log(np.maximum.outer(ranks, ranks)), _coverage(asked, said), bridges])
