@@ -1,6 +1,8 @@
 """Low-rank adapters on a frozen encoder, whose own weights are then fetched by name and never saved."""
 
 import hashlib
+from collections import deque
+from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
@@ -79,10 +81,20 @@ def add_adapters(encoder: Any, config: EncoderConfig) -> None:
     encoder.fingerprint = _Fingerprint(config.encoder, frozen)
 
 
+def merged_layers(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Linear]]:
+    """Each linear layer by name. Its adapter is folded in only now, so a caller need hold one at a time."""
+    for name in [name for name, _ in model.named_children()]:
+        if isinstance(child := model.get_submodule(name), AdaptedLinear):
+            model.set_submodule(name, child := child.merged())
+        if type(child) is nn.Linear:
+            yield prefix + name, child
+        else:
+            yield from merged_layers(child, f"{prefix}{name}.")
+
+
 def merge_adapters(model: nn.Module) -> None:
     """Fold the adapters into the weights, so that prediction pays nothing for them."""
-    for name in [name for name, module in model.named_modules() if isinstance(module, AdaptedLinear)]:
-        model.set_submodule(name, cast(AdaptedLinear, model.get_submodule(name)).merged())
+    deque(merged_layers(model), maxlen=0)
 
 
 def saved_state(model: nn.Module) -> dict[str, Tensor]:

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.activations import GELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from amgn.nn.lora import merged_layers
 from amgn.nn.precision import Int8Linear, PackedLinear, packs
 from amgn.utils.pretrained import uses_sdpa
 from amgn_kernels.runtime.torch_private import map_tensors
@@ -152,11 +153,9 @@ def _is_dense_then_gelu(encoder: Any, name: str) -> bool:
 
 
 def set_precision(encoder: nn.Module, precision: str) -> None:
-    """Change a Hugging Face encoder in place. Its outputs remain float32."""
+    """Fold in any adapters, and convert the linear layers. The encoder's outputs remain float32."""
     device, dtype = next(encoder.parameters()).device, _HALVES.get(precision, torch.float32)
-    # By name, so that each old layer is freed as its new one is made.
-    for name in [name for name, layer in encoder.named_modules() if type(layer) is nn.Linear]:
-        layer: Any = encoder.get_submodule(name)
+    for name, layer in merged_layers(encoder):
         if precision == "int8":
             encoder.set_submodule(name, Int8Linear(layer))
         elif not packs(precision, device):

@@ -9,7 +9,6 @@ import torch
 
 from amgn.config import EncoderConfig
 from amgn.nn.component import Component
-from amgn.nn.lora import merge_adapters
 from amgn.nn.precision import resolve
 from amgn.nn.speedups import set_precision, skip_padding
 from amgn.readers import reader_type
@@ -62,7 +61,6 @@ def load(name: str, config: ModelConfig, folder: Path, device: torch.device, pre
 
 def for_prediction(component: Component, device: torch.device, precision: str = "auto") -> None:
     """Make a trained component predict as fast as it can, in place."""
-    merge_adapters(component)
     encoder = component.to(device).eval().pretrained()[0]
     if device.type == "cpu":
         skip_padding(encoder, first_token_only=component.first_token_only)
