@@ -1,12 +1,13 @@
-"""The kernel backend of docs/extending.md, run as it is written there."""
+"""The kernel backend that docs/extending.md points to."""
 
+import runpy
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 
 from amgn_kernels import BackendUnavailable, backends, doctor, graph_attention, parity, register_backend
-from tests.extending.test_plugins import block
 from tests.kernels.cases import Target, check_attention, check_hop
 from tests.kernels.fuse_cases import assert_same
 from tests.kernels.graph_cases import SCORES, check_graph, random_edge_index
@@ -15,7 +16,7 @@ from tests.kernels.graph_cases import SCORES, check_graph, random_edge_index
 @pytest.fixture
 def wide(monkeypatch):
     monkeypatch.setattr(backends, "_registered", {})
-    exec(block("# wide_backend.py"), {})
+    runpy.run_path(str(Path(__file__).with_name("wide_backend.py")))
     yield backends.load("wide")
     backends.BACKENDS.remove("wide")
     backends.load.cache_clear()
