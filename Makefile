@@ -6,13 +6,16 @@ export PATH := $(abspath $(BIN)):$(PATH)
 
 SOURCES := pyproject.toml setup.py kernels/build_native.py $(wildcard csrc/*.h csrc/*/*)
 
-.PHONY: env demo test lint asan bench report gpu-check rehearse
+.PHONY: torch env demo test lint asan bench report gpu-check rehearse
 env: $(VENV)/.installed
 
-$(VENV)/.installed: $(SOURCES)
+torch:
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet $(PIP_OPTIONS) torch==2.13.0
+
+$(VENV)/.installed: $(SOURCES)
+	$(MAKE) torch
+	$(BIN)/pip install --quiet $(PIP_OPTIONS) --editable '.[dev]'
 	touch $@
 
 demo: env

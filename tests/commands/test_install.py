@@ -70,4 +70,5 @@ print(amgn.Pipeline.from_pretrained("model")("Where?", [("Rome", ["In Italy."])]
         )
         assert packaged == wanted
     assert "predict" in run(site / "bin/amgn", "--help", PYTHONPATH=str(site))
-    assert "--recipe" in run(site / "bin/amgn-train", "--help", PYTHONPATH=str(site))
+    for command in ("amgn-train", "amgn-study"):
+        assert "--recipe" in run(site / "bin" / command, "--help", PYTHONPATH=str(site))

@@ -125,10 +125,10 @@ def test_damaged_weights_are_named(model, tmp_path):
 def test_its_recipe_shares_the_starters_selector_and_encoder(kind):
     recipe, starter = load_recipe(kind), load_recipe("starter")
     assert (recipe.reader.kind, recipe.reader.encoder) == (kind, starter.reader.encoder)
-    assert (recipe.selector_source / "model.safetensors").is_file()
+    assert (recipe.source("selector") / "model.safetensors").is_file()
     with pytest.raises(UserError, match="also set selector_from=null"):
         load_recipe(kind, ["selector.max_length=64"])
-    assert load_recipe(kind, ["selector.top_k=5", "selector_from=null"]).selector_source is None
+    assert load_recipe(kind, ["selector.top_k=5", "selector_from=null"]).source("selector") is None
     with pytest.raises(UserError, match=r"reader\.update_order: no such setting"):
         load_recipe("starter", ["reader.update_order=ee", f"reader.kind={kind}"])
 

@@ -106,7 +106,7 @@ def test_the_cache_notices_a_changed_plugin(site, train, tmp_path):
     def tables(run):
         forget()
         train("--out", run, *QUICK, "--set", "graph.groups.alias=acronym", "--set", "cache_dir=cache")
-        return len(list(tmp_path.glob("cache/features-*.arrow")))
+        return len(list(tmp_path.glob("cache/reader-*.arrow")))
 
     assert (tables("first"), tables("again")) == (1, 1)
     (site / "acronyms.py").write_text(block("# acronyms.py").replace("len(name) > 1", "len(name) > 2"))
