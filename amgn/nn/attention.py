@@ -34,7 +34,7 @@ class BiAttention(nn.Module):
             The context (B, L, D) and the question (B, M, D).
         """
         x, y = self.dropout(context), self.dropout(question)
-        scores = self.context_score(x) + self.question_score(y).mT + x @ (y * x.shape[-1] ** -0.5).mT
+        scores = self.context_score(x) + self.question_score(y).mT + (x * x.shape[-1] ** -0.5) @ y.mT
         x, y = self.context_projection(x), self.question_projection(y)
         attended = masked_softmax(scores, question_mask[:, None]) @ y
         best = torch.where(question_mask[:, None], scores, torch.finfo(scores.dtype).min).amax(-1)
