@@ -30,7 +30,9 @@ def csv_records(text: TextIO, max_row_chars: int) -> Iterator[Record]:
     """Each row by column name, with None for an empty cell. `text` must be opened with newline=""."""
     names, delimiter = _header(text)
     width = max(position for position, name in enumerate(names, 1) if name)
-    for cells, _ in csv_rows(iter(lambda: text.readline(max_row_chars + 1), ""), delimiter, max_row_chars):
+    for cells, _ in csv_rows(
+        iter(lambda: text.readline(max_row_chars + 1), ""), delimiter, max_row_chars, strict=True
+    ):
         if not any(map(str.strip, cells)):
             continue
         if len(cells) < width or any(map(str.strip, cells[len(names) :])):

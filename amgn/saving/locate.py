@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from amgn.errors import UserError
 from amgn.utils.checksums import digest_files
+from amgn.utils.json_text import load_object
 
 PACKAGED = {f"@{name}": Path(__file__).parents[1] / name for name in ("starter", "fast")}
 STARTER = PACKAGED["@starter"]
@@ -43,3 +45,8 @@ def locate(model: str | Path | None) -> Path:
 def digest_model(folder: Path) -> str:
     """One name for the content of all of a model's files."""
     return digest_files(folder / name for name in model_files() if (folder / name).exists())
+
+
+def run_record(folder: Path) -> dict[str, Any]:
+    """The recipe that a run or a model in this folder was trained with. Empty if it has none."""
+    return load_object(folder / RUN) if (folder / RUN).exists() else {}

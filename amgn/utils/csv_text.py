@@ -11,9 +11,9 @@ _NO_LIMIT = 2**31 - 1
 
 
 def csv_rows(
-    lines: Iterable[str], delimiter: str, max_row_chars: int = _NO_LIMIT
+    lines: Iterable[str], delimiter: str, max_row_chars: int = _NO_LIMIT, *, strict: bool = False
 ) -> Iterator[tuple[list[str], int]]:
-    """Each row's cells, and its first line."""
+    """Each row's cells, and its first line. If `strict`, nothing but a delimiter may follow a quotation."""
     line, room = 1, max_row_chars
 
     def counted() -> Iterator[str]:
@@ -25,7 +25,7 @@ def csv_rows(
         if room < max_row_chars:
             raise CutOffError(f"a quotation mark in the row at line {line} is never closed")
 
-    reader = csv.reader(counted(), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(counted(), delimiter=delimiter, skipinitialspace=True, strict=strict)
     while True:
         limit = csv.field_size_limit(_NO_LIMIT)  # It is the whole process's, so it is put back.
         try:

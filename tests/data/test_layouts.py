@@ -164,6 +164,7 @@ def test_csv_from_a_spreadsheet(path, encoding):
     ("content", "cause"),
     [
         ('{"question": {"0": "q"}, "passage": {"0": "a", "1": "b"}}', 'record 2 .*"question" is missing'),
+        ('question,passage\nq,"open\nr,"whole"\n', "not valid CSV"),
         ("question,passage\nq,a,b\n", "3 cells, and the header 2"),
         ("question,passage,answer\nq,a\n", "2 cells, and the header 3"),
         ('question,passage\nq,"a', "cut off in record 1"),

@@ -127,9 +127,10 @@ def test_the_disk_that_it_needs_is_said_and_too_little_is_refused(
         run("model")
     assert not encoded
     run("model")
-    said = float(capsys.readouterr().err.split("states take ")[1].partition("kB")[0])
+    log = capsys.readouterr().err
+    most, said = (float(log.split(words)[1].partition("kB")[0]) for words in ("take up to ", "states take "))
     largest = max(path.stat().st_size for path in tmp_path.glob("cache/states-*/*.arrow"))
-    assert largest / 1e3 == pytest.approx(said, rel=0.02)
+    assert largest / 1e3 == pytest.approx(said, rel=0.02) and said < most
 
 
 @pytest.mark.parametrize(
@@ -196,6 +197,7 @@ def test_the_study_makes_its_table_resumes_and_takes_a_row_of_ones_own(frozen, t
         return CliRunner().invoke(cli.app, list(map(str, [*fixed, *more])), catch_exceptions=False)
 
     assert "no such setting" in study("--set", "reader.hopz=3").stderr and not out.exists()
+    assert "holds no study" in study("--out", tmp_path).stderr
     assert study("--processes", 1).stdout == (out / "table.md").read_text()
     base, no_graph = json.loads((out / "table.json").read_text())
     scores = [

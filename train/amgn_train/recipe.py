@@ -7,9 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from amgn.config import CitingConfig, JointConfig, Large, Positive, Probability, Settings
-from amgn.saving.locate import PACKAGED, RUN
+from amgn.saving.locate import PACKAGED
 from amgn.saving.model_config import ModelConfig
-from amgn.utils.json_text import load_object
 
 _MAX_FLOAT = 1e38  # Optimizers take their rates in float32.
 
@@ -126,13 +125,6 @@ class Recipe(Runtime, Learning, ModelConfig):
         if not isinstance(self.reader, CitingConfig) or "abstain" in self.reader.model_fields_set:
             return self
         return self.model_copy(update={"reader": self.reader.model_copy(update={"abstain": True})})
-
-    def for_ranks(self, count: int, out: Path) -> Self:
-        """With `batch_scale` decided. A run in `out` keeps its own, so it can resume on other ranks."""
-        if self.batch_scale != "auto":
-            return self
-        began = load_object(out / RUN).get("batch_scale") if (out / RUN).exists() else None
-        return self.model_copy(update={"batch_scale": began if isinstance(began, int) else count})
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide what is learnt."""

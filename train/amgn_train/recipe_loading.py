@@ -18,9 +18,9 @@ from amgn.config import ADJUSTABLE, BUILT_IN, JointConfig, describe, gather_rule
 from amgn.errors import UserError, printable
 from amgn.readers import DEFAULT_READER, READER_TYPES, reader_type
 from amgn.saving import checkpoint
-from amgn.saving.locate import PACKAGED, RUN, locate
+from amgn.saving.locate import PACKAGED, locate, run_record
 from amgn.saving.model_config import reader_config_type
-from amgn.utils.json_text import MAX_NESTING, TOO_DEEP, check_nesting, load_object, read_unicode
+from amgn.utils.json_text import MAX_NESTING, TOO_DEEP, check_nesting, read_unicode
 from amgn_train.recipe import Learning, Recipe, flatten, merge
 
 MAX_RECIPE_BYTES = 100_000
@@ -97,15 +97,11 @@ def _note(message: str) -> None:
         print(f"note: {printable(message)}", file=sys.stderr)
 
 
-def _record(model: Path) -> dict[str, Any]:
-    return load_object(model / RUN) if (model / RUN).exists() else {}
-
-
 def _with_reused_selector(recipe: Recipe, source: Path, given: set[str]) -> Recipe:
     """It keeps the settings that it was trained with. Only those that are `ADJUSTABLE` can be set."""
     reused, adjustable = checkpoint.load_config(source).selector, recipe.selector.marked(ADJUSTABLE)
     theirs, ours = (
-        flatten(_record(source) | {"selector": reused.model_dump(mode="json")}),
+        flatten(run_record(source) | {"selector": reused.model_dump(mode="json")}),
         flatten(recipe.identity()),
     )
     for key in sorted(given - {f"selector.{key}" for key in adjustable}):
@@ -130,7 +126,7 @@ def _settings_of(model: Path) -> dict[str, Any]:
     settings["reader"].pop("calibration", None)  # It holds only for the weights that it was fitted to.
     if settings["reader"].get("abstain") is False:  # The new data decides.
         del settings["reader"]["abstain"]
-    learning = {key: value for key, value in _record(model).items() if key in Learning.model_fields}
+    learning = {key: value for key, value in run_record(model).items() if key in Learning.model_fields}
     return {"precision": "auto", **learning, **settings}
 
 

@@ -12,10 +12,9 @@ from amgn.nn import encoder
 from amgn.nn.scratch import scratch_tokenizer
 from amgn.readers import DEFAULT_READER, reader_type
 from amgn.saving import checkpoint
-from amgn.saving.locate import RUN, digest_model
+from amgn.saving.locate import digest_model, run_record
 from amgn.text.mentions import MentionFinder
 from amgn.utils.atomic import write_text
-from amgn.utils.json_text import load_object
 from amgn.utils.pretrained import newest_revision
 from amgn_train.data.cache import Cache
 from amgn_train.data.prepare import Preparation
@@ -33,7 +32,7 @@ def run(recipe: Recipe, out: Path, limit: int | None, ranks: Ranks) -> dict[str,
     """Train, or carry on training, into `out`. Returns the dev scores if the recipe has dev data."""
     if not recipe.train:
         raise UserError("this recipe names no training data: pass --train")
-    recipe = for_device(recipe, ranks.device).for_ranks(ranks.world_size, out)
+    recipe = with_batch_scale(for_device(recipe, ranks.device), ranks.world_size, out)
     # Everything that can be refused is refused before the first download.
     optimizer_class(recipe, ranks.device)
     if recipe.wants_deepspeed:
@@ -118,11 +117,19 @@ def _note_what_is_not_learnt(recipe: Recipe, questions: Questions, ranks: Ranks)
         )
 
 
+def with_batch_scale(recipe: Recipe, ranks: int, out: Path) -> Recipe:
+    """With `batch_scale` decided. A run in `out` keeps its own, so it can resume on other ranks."""
+    if recipe.batch_scale != "auto":
+        return recipe
+    began = run_record(out).get("batch_scale")
+    return recipe.model_copy(update={"batch_scale": began if isinstance(began, int) else ranks})
+
+
 def _with_revisions(recipe: Recipe, out: Path, ranks: Ranks) -> Recipe:
     """Each encoder from the hub at one commit: that of the run in `out`, or else the newest."""
-    record = load_object(out / RUN) if (out / RUN).exists() else None
+    record = run_record(out)
     for name, config in recipe.encoders.items():
-        if record is not None and (config.revision is None or recipe.source(name)):
+        if record and (config.revision is None or recipe.source(name)):
             part = record.get(name)
             revision = part.get("revision") if isinstance(part, dict) else None
         elif config.revision or config.encoder == SCRATCH or recipe.source(name):

@@ -21,7 +21,7 @@ from amgn_train.checkpoints import Checkpoints, is_whole, load_verified
 from amgn_train.data import choices
 from amgn_train.data.borrowing import BorrowingQuestions
 from amgn_train.data.prepare import Preparation
-from amgn_train.data.states import States, saved_part
+from amgn_train.data.states import States, forecast, saved_part
 from amgn_train.dev import DevSet
 from amgn_train.engines.base import DTYPES
 from amgn_train.folder import RunFolder
@@ -77,6 +77,10 @@ class Training:
     def run(self) -> None:
         """Train what is not finished. All stages but the last are kept on disk."""
         recipe = self.recipe
+        if recipe.frozen:
+            hidden = checkpoint.load_architecture(self.folder.path / "reader").hidden_size
+            tokens = len(self.preparation.questions) * recipe.reader.max_length
+            self.ranks.say(forecast(tokens, hidden, self.preparation.cache))
         *earlier, last = (
             (name, part) for name in recipe.encoders for part in components.parts_of(name, recipe)
         )

@@ -127,6 +127,14 @@ class States:
         ranks.say(f"reader: the encoder's states take {_size(tokens * each)} in {folder}, and {state}")
 
 
+def forecast(tokens: int, hidden: int, cache: Cache) -> str:
+    """The most disk that so many tokens' states need. The true figure is known once paragraphs are chosen."""
+    most, free = tokens * hidden * STATE_DTYPE.itemsize, shutil.disk_usage(cache.folder).free
+    return (
+        f"the encoder's states will take up to {_size(most)} in {cache.folder}, which has {_size(free)} free"
+    )
+
+
 def saved_part(encoder: nn.Module) -> nn.Module:
     """What a saved model keeps of a frozen encoder. It stands in for it, so that no engine holds the rest."""
     kept = nn.Module()

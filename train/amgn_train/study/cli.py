@@ -1,7 +1,5 @@
 """The `amgn-study` command."""
 
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -44,6 +42,8 @@ def main(
         chosen.setdefault(row.changes, row)
     if len(chosen) == 1:
         raise UserError("--no-ablations leaves nothing to compare. Add a row with --set.")
+    if out.exists() and any(out.iterdir()) and not (out / rows.BASE.folder).is_dir():
+        raise UserError(f"{out} is not empty and holds no study. Choose another --out.")
     # Every row and file is checked before any is trained.
     recipes = {row: load_recipe(recipe, row.changes, train=train, dev=dev) for row in chosen.values()}
     scored = Questions(dev, limit, unique_ids=True)
@@ -54,8 +54,7 @@ def main(
         for row, base in recipes.items()
         for seed, folder in enumerate(runs[row])
     ]
-    with redirect_stdout(sys.stderr):  # DeepSpeed logs to stdout, which is for the table.
-        jobs.train_all(planned, processes or jobs.default_processes())
+    jobs.train_all(planned, processes or jobs.default_processes())
     results = table.score_rows(runs, {example.id: example.labels for example in scored if example.labels})
     table.write_results(results, len(scored), out)
     print(table.markdown(results), end="")

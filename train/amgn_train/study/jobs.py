@@ -2,8 +2,9 @@
 
 import multiprocessing
 import os
+import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import redirect_stderr, redirect_stdout
@@ -46,14 +47,14 @@ class Job:
     def train(self) -> None:
         (self.out / _STAMP).unlink(missing_ok=True)
         keep_freed_memory(shapes_recur=self.recipe.frozen)
-        with join(self.recipe) as ranks:
+        with redirect_stdout(sys.stderr), join(self.recipe) as ranks:  # DeepSpeed logs to the table's stdout.
             run(self.recipe, self.out, self.limit, ranks)
         write_text(self.out / _STAMP, self._stamp)
 
     def train_quietly(self) -> None:
         log = self.out.with_suffix(".log")
         log.parent.mkdir(parents=True, exist_ok=True)
-        with log.open("a", encoding="utf-8") as file, redirect_stderr(file), redirect_stdout(file):
+        with log.open("a", encoding="utf-8") as file, redirect_stderr(file):
             try:
                 self.train()
             except UserError as error:
@@ -67,7 +68,7 @@ def default_processes() -> int:
     return max(min(torch.cuda.device_count() or cores, memory // _BYTES_PER_PROCESS), 1)
 
 
-def _start_process(numbers: Any) -> None:
+def _start_process(numbers: Any, threads: int) -> None:
     def leave_with_the_parent() -> None:
         parent: Any = multiprocessing.parent_process()
         parent.join()
@@ -75,29 +76,30 @@ def _start_process(numbers: Any) -> None:
 
     threading.Thread(target=leave_with_the_parent, daemon=True).start()
     os.environ["LOCAL_RANK"] = str(numbers.get() % max(torch.cuda.device_count(), 1))
-    torch.set_num_threads(1)
+    torch.set_num_threads(threads)
 
 
-def train_all(jobs: Sequence[Job], processes: int) -> None:
-    """Finish every job. The first runs alone on all the cores, and fills the cache that the others read."""
-    if not (waiting := [job for job in jobs if not job.finished]):
-        return
-    done = len(jobs) - len(waiting)
-    if not done:
-        waiting.pop(0).train()
-        done = 1
+def _side_by_side(tasks: Sequence[Callable[[], None]], processes: int, threads: int) -> Iterator[None]:
+    """Yield as each task ends."""
     context = multiprocessing.get_context("spawn")
     numbers = context.SimpleQueue()
     for number in range(processes):
         numbers.put(number)
-    pool = ProcessPoolExecutor(processes, context, _start_process, (numbers,))
+    pool = ProcessPoolExecutor(processes, context, _start_process, (numbers, threads))
     try:
-        with progress("study", len(jobs), done=done, unit="runs") as bar:
-            # The other readers come last in the table and take longest, so they start first.
-            for finished in as_completed([pool.submit(job.train_quietly) for job in reversed(waiting)]):
-                finished.result()
-                bar.update()
+        yield from (finished.result() for finished in as_completed(map(pool.submit, tasks)))
     except BrokenProcessPool:
         raise UserError("a run's process was killed. If memory ran out, lower --processes.") from None
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def train_all(jobs: Sequence[Job], processes: int) -> None:
+    """Finish every job. The first runs alone on all the cores, and fills the cache that the others read."""
+    waiting = [job for job in jobs if not job.finished]
+    if len(waiting) == len(jobs):
+        list(_side_by_side([waiting.pop(0).train], 1, torch.get_num_threads()))
+    with progress("study", len(jobs), done=len(jobs) - len(waiting), unit="runs") as bar:
+        # The other readers come last in the table and take longest, so they start first.
+        for _ in _side_by_side([job.train_quietly for job in reversed(waiting)], processes, 1):
+            bar.update()
