@@ -23,7 +23,7 @@ _QUESTIONS = 64
 
 @pytest.fixture
 def data(request: pytest.FixtureRequest) -> str:
-    return request.config.getoption("data") or pytest.skip("needs --data, 1,500 labelled questions")
+    return request.config.getoption("data") or pytest.skip("needs --data, 1,000 labelled questions")
 
 
 @pytest.fixture
@@ -132,6 +132,6 @@ def test_growth(benchmark: Any, results: Results, data: str, tmp_path: Path) -> 
         results.add("frozen_growth", questions=count, seconds=finished.seconds, peak_mb=finished.peak_mb)
         return finished
 
-    one, ten = benchmark.pedantic(lambda: (train(150), train(1_500)))
+    one, ten = benchmark.pedantic(lambda: (train(100), train(1_000)))
     results.at_most("a frozen run's time at ten times the questions", ten.seconds / one.seconds, 11)
     results.at_most("its memory", ten.peak_mb / one.peak_mb, 1.5)

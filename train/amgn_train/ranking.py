@@ -9,6 +9,7 @@ from amgn.data.example import Example
 from amgn.features.labels import is_yes_or_no, training_paragraphs, without_gold
 from amgn.selectors import Selector
 from amgn.utils.checksums import checksum_bytes
+from amgn.utils.process import release_freed_memory
 from amgn.utils.progress import progress
 from amgn_train.data.prepare import Preparation
 from amgn_train.data.questions import Questions, content
@@ -70,6 +71,8 @@ def choose_paragraphs(
                     reads = training_paragraphs(example, selected, top_k)
                 mine[position] = without_gold(example, reads) if random.random() < recipe.withhold else reads
             bar.update(len(chunk))
+            if new:
+                release_freed_memory()
     chosen = {position: row for share in ranks.gather(mine) for position, row in share.items()}
     table = preparation.cache.table(
         key, _CHOSEN, lambda: [[{"paragraphs": chosen[i]} for i in sorted(chosen)]]

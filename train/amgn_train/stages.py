@@ -15,6 +15,7 @@ from amgn.nn.component import Component
 from amgn.nn.lora import merge_adapters, saved_state
 from amgn.saving import checkpoint, components
 from amgn.utils.checksums import digest_files
+from amgn.utils.process import release_freed_memory
 from amgn_kernels import backend_for
 from amgn_train.best import Best, Scores
 from amgn_train.checkpoints import Checkpoints, is_whole, load_verified
@@ -159,6 +160,7 @@ class Training:
 
     def _fit(self, stage: Stage, score: Callable[[DevSet, Weights], Scores] | None) -> Weights:
         gc.collect()  # An earlier stage's engine is held by reference cycles, with all its memory.
+        release_freed_memory()
 
         def named(weights: Weights) -> Weights:
             return {f"{stage.name}.{name}": value for name, value in weights.items()}

@@ -20,6 +20,7 @@ from amgn.nn import encoder, precision, speedups
 from amgn.nn.lora import saved_state
 from amgn.readers.joint import STATE_DTYPE, JointReader
 from amgn.utils.checksums import checksum_bytes, digest_files
+from amgn.utils.process import release_freed_memory
 from amgn.utils.progress import progress
 from amgn_train.data.cache import Cache, Rows, fingerprint
 from amgn_train.data.rows import Prepared
@@ -113,6 +114,8 @@ class States:
             for key, span in (shards[at] for at in order):
                 self._cache.table(key, _SCHEMA, partial(build, span))
                 bar.update(len(span))
+                if key in lacking:
+                    release_freed_memory()
         return partial(_padded, self._cache, self._hidden, places)
 
     def _check_room(self, tokens: int, lacking: int, ranks: Ranks) -> None:
