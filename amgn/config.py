@@ -164,6 +164,9 @@ class Rules(Settings):
     # The answer.
     max_answer_tokens: Positive = 50  # In words.
     whole_words: bool = True
+    # Start and end logits are blind to length, and could join the start of one answer to the end of another.
+    word_cost: float = Field(default=0.0, ge=0)  # What each of a span's first few words costs its score.
+    costly_words: Positive = 6
     no_answer_threshold: float = Field(default=0.5, ge=0, le=1)  # For a reader that abstains.
     # What is cited, by a reader that scores each sentence.
     support_threshold: Probability = 0.5

@@ -134,9 +134,7 @@ def read_answer(nodes: Nodes, output: ReaderOutput, rules: Rules) -> Answer:
     )
     if form == "yes or no" or (form is None and kinds[word] > kinds[0]):
         return Answer(ANSWER_TYPES[word], float(kinds[word]), None)
-    first, last = best_span(
-        torch.tensor(nodes.word_numbers()), output.start, output.end, rules.max_answer_tokens
-    )
+    first, last = best_span(torch.tensor(nodes.word_numbers()), output.start, output.end, rules)
     source = Quote(**nodes.span(first, last, whole_words=rules.whole_words))
     prob = span_probability(output.start, output.end, first, last)
     return Answer(source.text, float(kinds[0]) * prob, source)
@@ -147,22 +145,26 @@ def span_probability(start: Tensor, end: Tensor, first: int, last: int) -> float
     return float(start.softmax(0)[first] * end.softmax(0)[last])
 
 
-def best_span(words: Tensor, start: Tensor, end: Tensor, max_words: int) -> tuple[int, int]:
-    """The first and last token of the best span of up to `max_words` words.
+def best_span(words: Tensor, start: Tensor, end: Tensor, rules: Rules) -> tuple[int, int]:
+    """The first and last token of the best span, by the rules on its length.
 
     `words` is (L,), as `number_words` gives them. The logits are (L,), with any padding.
     """
     first, numbers = torch.arange(len(words))[:, None], words.cummax(0).values
-    stops = torch.searchsorted(numbers, words + min(max_words, len(words)))[:, None]
+    stops = torch.searchsorted(numbers, words + min(rules.max_answer_tokens, len(words)))[:, None]
     last = (first + torch.arange(max(int((stops - first).max()), 1))).clamp(max=len(words) - 1)
     allowed = (words[first] >= 0) & (words[last] >= 0) & (last < stops)
-    scores = start[first] + end[last]
+    scores = (
+        start[first]
+        + end[last]
+        - rules.word_cost * (words[last] - words[first]).clamp(max=rules.costly_words)
+    )
     best = int(torch.where(allowed, scores, -torch.inf).argmax())
     return best // last.shape[1], int(last.flatten()[best])
 
 
 def best_token_spans(allowed: Tensor, start: Tensor, end: Tensor, max_tokens: int) -> Tensor:
-    """`best_span` for a batch on its device, with each token as a word: three (B, L) -> (B, 2)."""
+    """`best_span` for a batch on its device, with each token as a free word: three (B, L) -> (B, 2)."""
     width = min(max_tokens, end.shape[1])
     start, end = (torch.where(allowed, logits, -torch.inf) for logits in (start, end))
     ends = torch.cat([end, torch.full_like(end[:, : width - 1], -torch.inf)], 1).unfold(1, width, 1)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from amgn.config import Rules
 from amgn.data.example import Example
 from amgn.features.batch import TokenBatch, by_length, collate_tokens, span_mask
 from amgn.features.features import DROPPED
@@ -75,9 +76,9 @@ class Passage(TokenAlignment):
         """The sentences that are in the window, whole or in part."""
         return [s for rank, (s, span) in enumerate(self.sentences.items()) if not rank or self.tokens(*span)]
 
-    def best_span(self, start: Tensor, end: Tensor, max_words: int) -> tuple[int, int]:
+    def best_span(self, start: Tensor, end: Tensor, rules: Rules) -> tuple[int, int]:
         """The best span's first and last token, from (L,) logits. There must be a visible token."""
-        return best_span(self._words, start, end, max_words)
+        return best_span(self._words, start, end, rules)
 
     def quote(self, first: int, last: int) -> Quote:
         """The text from one token to another, widened to whole words."""

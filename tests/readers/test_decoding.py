@@ -155,7 +155,8 @@ def test_a_batch_of_best_spans_equals_each_alone(seed, length, most):
     position, (first, last) = torch.arange(length), torch.randint(length, (2, 3, 1)).sort(0).values
     allowed, (start, end) = (first <= position) & (position <= last), torch.randn(2, 3, length)
     alone = [
-        best_span(*row, most) for row in zip(torch.where(allowed, position, -1), start, end, strict=True)
+        best_span(*row, ruled(max_answer_tokens=most).rules)
+        for row in zip(torch.where(allowed, position, -1), start, end, strict=True)
     ]
     assert best_token_spans(allowed, start, end, most).tolist() == list(map(list, alone))
 
@@ -206,6 +207,12 @@ def test_a_closed_question_gets_yes_or_no(question, closed):
     output = output._replace(answer_type=torch.tensor([3.0, 0, 1]))
     prediction = decode(Nodes(replace(example, question=question), features), output, AMGNConfig())
     assert (prediction.answer == "no") == prediction.is_yes_or_no == closed
+
+
+@pytest.mark.parametrize(("cost", "last"), [(0.0, 9), (0.1, 1), (0.05, 9)])
+def test_only_the_first_few_words_of_a_span_cost(cost, last):
+    start, end = 9 * torch.eye(10)[0], 9 * torch.eye(10)[1] + 9.3 * torch.eye(10)[9]
+    assert best_span(torch.arange(10), start, end, ruled(word_cost=cost).rules) == (0, last)
 
 
 def test_the_papers_recipe_decodes_by_the_logits_alone():

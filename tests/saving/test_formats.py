@@ -18,7 +18,6 @@ from amgn.errors import UserError
 from amgn.explain.walks import steps_along, walk
 from amgn.features.featurize import Featurizer
 from amgn.nn.encoder import load_tokenizer
-from amgn.readers.decoding import answer_sentences
 from amgn.saving import checkpoint
 from amgn.saving.locate import digest_model, locate
 from amgn_train.folder import RunFolder
@@ -131,11 +130,12 @@ def test_a_model_in_format_3_predicts_what_it_did_when_saved(format_3):
         assert list(found.paragraph_indices) == wanted["paragraphs"]
         chain = attention_walk(shown[index]) if pipeline.config.reader.kind == "amgn" else found.chain
         assert [[s.kind, s.text, pytest.approx(s.weight, abs=1e-3)] for s in chain] == wanted["chain"]
-        # The answer's own sentences are now always cited.
-        under = answer_sentences(shown[index].example, found.source) if found.source else []
-        home = {(found.source.title, sentence) for _, sentence in under}
+        # The answer's own sentence is now always cited.
+        home = {(found.source.title, found.source.sentence)} if found.source else set()
         assert set(found.supporting_facts) == {*map(tuple, wanted["supporting_facts"]), *home}
-        if (pipeline.config.reader.kind, index) == ("dfgn", 2):  # "Are ... both rivers?" now gets no span.
+        if (pipeline.config.reader.kind, index) == ("dfgn", 0):  # Each word of a span now costs a little.
+            assert (wanted["answer"], found.answer) == ("an iron lattice tower in Paris. It", "It")
+        elif (pipeline.config.reader.kind, index) == ("dfgn", 2):  # "Are ... both rivers?" now gets no span.
             assert (wanted["answer"], found.answer) == ("Tyrrhenian", "yes")
         else:
             assert found.answer == wanted["answer"]

@@ -25,7 +25,7 @@ def hops_from(
     for first in start.argsort(descending=True, stable=True)[: config.hop_spans].tolist():
         if start[first] > start[NULL] and passage.visible[first]:
             only = torch.where(torch.arange(len(start)) == first, 0, -torch.inf)
-            span = passage.best_span(only, end, config.rules.max_answer_tokens)
+            span = passage.best_span(only, end, config.rules)
             quote = passage.quote(*span)
             if (target := graph.target(quote.text, passage.index)) is not None:
                 yield Hop(quote, target, span_probability(start, end, *span))
@@ -59,7 +59,7 @@ class CogQAAnswerer:
 
     def _node(self, passage: Passage, found: Extraction) -> Node:
         logits, readable = (found.answer_start, found.answer_end), bool(passage.visible.any())
-        span = passage.best_span(*logits, self.config.rules.max_answer_tokens) if readable else (NULL, NULL)
+        span = passage.best_span(*logits, self.config.rules) if readable else (NULL, NULL)
         state, margin = candidates(Extraction(*(part[None] for part in found)), torch.tensor([span]))
         quote = passage.quote(*span) if readable else None
         # A view would keep its whole batch alive.

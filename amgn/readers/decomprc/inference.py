@@ -50,7 +50,7 @@ class Decomposer:
         ]
         readings: list[list[Reading]] = [[] for _ in asks]
         for (n, passage), found in zip(asked, self._run([p for _, p in asked], size), strict=True):
-            span = passage.best_span(found.start, found.end, self.config.rules.max_answer_tokens)
+            span = passage.best_span(found.start, found.end, self.config.rules)
             prob, kinds = (
                 span_probability(found.start, found.end, *span),
                 found.answer_type.softmax(0).tolist(),
