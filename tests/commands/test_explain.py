@@ -37,7 +37,11 @@ def test_the_page_shows_the_prediction_and_the_real_weights(amgn_command, model,
     assert page.texts("bdi", "fact") == [evidence.text for evidence in prediction.evidence]
     assert page.texts("mark")[0] == prediction.answer
     # The page sets a title above its text, without the colon that the model reads between them.
-    assert "".join(page.texts("mark")[2:]).replace(":", "") == prediction.answer.replace(":", "")
+    # Each sentence is marked apart, so the space between two is in no mark.
+    source = prediction.source
+    gaps = {end for _, end in shown.example.paragraphs[source.paragraph].layout()[1].values()}
+    marked = "".join(c for at, c in enumerate(source.text, source.start) if at not in gaps)
+    assert "".join(page.texts("mark")[2:]).replace(":", "") == marked.replace(":", "")
     assert "".join(page.texts("span", "mention")[1:]) == "".join(e["text"] for e in shown.nodes.entities)
     assert (prediction.chain[-1].kind, prediction.chain[-1].text) == ("answer", prediction.answer)
     links = [f"{s.weight:.2f}" for s in prediction.chain if s.relation]
