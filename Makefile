@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/pip install --quiet
 # DeepSpeed looks for ninja on PATH.
 export PATH := $(abspath $(BIN)):$(PATH)
 
@@ -11,11 +12,11 @@ env: $(VENV)/.installed
 
 torch:
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(PIP_OPTIONS) torch==2.13.0
+	$(INSTALL) torch==2.13.0
 
 $(VENV)/.installed: $(SOURCES)
 	$(MAKE) torch
-	$(BIN)/pip install --quiet $(PIP_OPTIONS) --editable '.[dev]'
+	$(INSTALL) --editable '.[dev]'
 	touch $@
 
 demo: env

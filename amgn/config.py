@@ -175,9 +175,8 @@ class Rules(Settings):
     # What a paragraph's best sentence needs: in the second of the likeliest pair, and in any other.
     partner_threshold: Probability | None = None  # None is `support_threshold`.
     further_threshold: Probability | None = None
-    partner_on_topic: bool = (
-        False  # That second must also have a word of the question, unless a third is cited.
-    )
+    # Whether that second must also have a word of the question, unless a third is cited.
+    partner_on_topic: bool = False
 
 
 # Formats 1 to 4 keep these beside the reader's other settings.

@@ -1,9 +1,12 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from amgn.utils.process import lasting_imports
 
 # Triton reads this as it is imported.
 if not torch.cuda.is_available():
@@ -18,6 +21,19 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with lasting_imports():
+        return (yield)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _earlier_modules_objects_are_not_scanned():
+    """Each stage of training collects garbage, which would take longer than a tiny stage does."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

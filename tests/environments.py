@@ -20,6 +20,7 @@ def fresh_clone(folder):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
     git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    git += ["-c", "core.compression=0"]  # The packaged weights would take seconds, and hardly shrink.
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
         subprocess.run([*git, *command], check=True)
     return folder
@@ -49,4 +50,6 @@ def python_with(requirements, folder):
     }
     for name, target in links.items():
         (site / name).symlink_to(target)
+    # Its processes are brief, and at Python's default a third of their imports' time goes to collecting.
+    (site / "collect_seldom.pth").write_text("import gc; gc.set_threshold(200_000)\n")
     return folder / "bin/python"

@@ -17,13 +17,15 @@ from amgn.retrieval import Collection
 from amgn.text.words import is_blank
 from amgn.utils.atomic import refuse_to_replace, write_text
 from amgn.utils.command import note
+from amgn.utils.process import lasting_imports
 
 if TYPE_CHECKING:
     from amgn.pipeline import Pipeline
 
 
 def _load(model: str | None, precision: str) -> "Pipeline":
-    from amgn.pipeline import Pipeline
+    with lasting_imports():
+        from amgn.pipeline import Pipeline
 
     return Pipeline.from_pretrained(model, precision=precision)
 

@@ -20,6 +20,7 @@ from amgn.features.features import report_dropped
 from amgn.saving.locate import digest_model, locate
 from amgn.utils.atomic import refuse_to_replace, write_text
 from amgn.utils.command import note
+from amgn.utils.process import lasting_imports
 from amgn.utils.progress import progress
 
 if TYPE_CHECKING:
@@ -77,7 +78,8 @@ def predict_file(
     )
     refuse()
     with hold_journal(out) as database:
-        from amgn.pipeline import Pipeline
+        with lasting_imports():
+            from amgn.pipeline import Pipeline
 
         folder = locate(model)
         pipeline = Pipeline.from_pretrained(folder, precision=precision)

@@ -43,7 +43,7 @@ def decode(
     paragraphs = [sentence["paragraph"] for sentence in nodes.sentences]
     logits, source = output.support[: len(paragraphs)], answer.source
     probabilities = logits.sigmoid().tolist()
-    answering = answer_nodes(nodes, answer) if config.rules.cite_answer else []
+    answering = answer_nodes(nodes, answer, config.rules)
     cited = cite(nodes.example, logits, paragraphs, answering, config.rules, pairs or {})
     evidence = [Evidence(**nodes.sentences[s], probability=probabilities[s]) for s in cited]
     curve = config.calibration.span if source else config.calibration.yes_no
@@ -86,9 +86,9 @@ def answer_sentences(example: Example, source: Quote) -> list[tuple[int, int]]:
     return [(source.paragraph, index) for index in indices]
 
 
-def answer_nodes(nodes: Nodes, answer: Answer) -> list[int]:
-    """The sentence nodes that the answer was taken from."""
-    wanted = answer_sentences(nodes.example, answer.source) if answer.source else []
+def answer_nodes(nodes: Nodes, answer: Answer, rules: Rules) -> list[int]:
+    """The sentence nodes that are cited because the answer was taken from them."""
+    wanted = answer_sentences(nodes.example, answer.source) if answer.source and rules.cite_answer else []
     return [node for node, key in enumerate(nodes.sentence_keys()) if key in wanted]
 
 
@@ -128,10 +128,8 @@ def read_answer(nodes: Nodes, output: ReaderOutput, rules: Rules) -> Answer:
         The answer with its probability and its place.
     """
     kinds = output.answer_type.softmax(0)[:NO_ANSWER]
-    form, word = (
-        answer_form(nodes.example.question) if rules.answer_form else None,
-        1 + int(kinds[1:].argmax()),
-    )
+    form = answer_form(nodes.example.question) if rules.answer_form else None
+    word = 1 + int(kinds[1:].argmax())
     if form == "yes or no" or (form is None and kinds[word] > kinds[0]):
         return Answer(ANSWER_TYPES[word], float(kinds[word]), None)
     first, last = best_span(torch.tensor(nodes.word_numbers()), output.start, output.end, rules)
@@ -154,11 +152,8 @@ def best_span(words: Tensor, start: Tensor, end: Tensor, rules: Rules) -> tuple[
     stops = torch.searchsorted(numbers, words + min(rules.max_answer_tokens, len(words)))[:, None]
     last = (first + torch.arange(max(int((stops - first).max()), 1))).clamp(max=len(words) - 1)
     allowed = (words[first] >= 0) & (words[last] >= 0) & (last < stops)
-    scores = (
-        start[first]
-        + end[last]
-        - rules.word_cost * (words[last] - words[first]).clamp(max=rules.costly_words)
-    )
+    cost = rules.word_cost * (words[last] - words[first]).clamp(max=rules.costly_words)
+    scores = start[first] + end[last] - cost
     best = int(torch.where(allowed, scores, -torch.inf).argmax())
     return best // last.shape[1], int(last.flatten()[best])
 

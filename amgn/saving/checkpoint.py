@@ -165,9 +165,8 @@ def _rules_of_format_4(reader: dict[str, Any]) -> dict[str, Any]:
     )
     rules |= {"rank_weight": 2.5, "coverage_weight": 15.0, "bridge_weight": 11.0, "search_coverage": 0.99}
     rules |= {"word_cost": 0.1, "costly_words": 6}
-    if reader.get("further_threshold") is not None and isinstance(
-        bar := reader.get("support_threshold"), float
-    ):
+    bar = reader.get("support_threshold")
+    if reader.get("further_threshold") is not None and isinstance(bar, float):
         rules |= {"partner_threshold": round(0.75 * bar, 6), "partner_on_topic": True}
     return rules
 

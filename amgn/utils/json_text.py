@@ -103,11 +103,8 @@ def json_values(
     buffer, at, line, open_arrays, ended = "", 0, 1, 0, False
     while True:
         gap = _GAP.match(buffer, at)[0]  # type: ignore[index]
-        at, line, open_arrays = (
-            at + len(gap),
-            line + gap.count("\n"),
-            open_arrays + gap.count("[") - gap.count("]"),
-        )
+        at, line = at + len(gap), line + gap.count("\n")
+        open_arrays += gap.count("[") - gap.count("]")
         if open_arrays > MAX_NESTING:
             raise UserError(TOO_DEEP)
         if ended and at == len(buffer):

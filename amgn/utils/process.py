@@ -32,6 +32,20 @@ def quick_process() -> Iterator[None]:
         raise
 
 
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """For a command's imports. They make a million objects that never die, so no collection scans them."""
+    modules = len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > modules:
+            gc.freeze()
+            atexit.register(gc.unfreeze)  # Or Triton would report its objects as leaks.
+        gc.enable()
+
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 

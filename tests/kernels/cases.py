@@ -48,7 +48,8 @@ def random_edges(graphs, nodes, density):
     linked = torch.rand(graphs, 8, nodes, nodes) < density
     if density < 1:
         linked &= torch.rand(graphs, 1, nodes, 1) > 0.2
-    return (linked.int() << torch.arange(8)[:, None, None]).sum(1).to(torch.uint8)
+    bits = torch.arange(8, dtype=torch.uint8)[:, None, None]
+    return (linked.view(torch.uint8) << bits).sum(1, dtype=torch.uint8)
 
 
 def update_inputs(edges, dim, relations, dtype=torch.float32, device="cpu"):
@@ -82,11 +83,14 @@ def check_update(target, edges, dim, relations, dtype=torch.float32, slope=0.2):
     parity.require(parity.update_check(*inputs, relations, slope)(op))
 
 
+def hop_check(edges, dim, groups, dtype, device):
+    """A function that holds the backend of a name to the reference on random inputs."""
+    check = parity.HopParityCheck(edges.to(device), groups, hop_inputs(edges, dim, groups, dtype, device))
+    return lambda name: parity.require(check(partial(parity.bind_hop, backend=name)))
+
+
 def check_hop(target, edges, dim, groups, dtype=torch.float32):
-    check = parity.HopParityCheck(
-        edges.to(target.device), groups, hop_inputs(edges, dim, groups, dtype, target.device)
-    )
-    parity.require(check(partial(parity.bind_hop, backend=target.name)))
+    hop_check(edges, dim, groups, dtype, target.device)(target.name)
 
 
 def check_padding(target, edges, garbage, dtype=torch.float32):

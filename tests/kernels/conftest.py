@@ -66,21 +66,32 @@ def cuda_on_host(host_library, monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def _quicker_interpreter():
-    """The interpreter patches all of Triton's language anew for each call of a device function."""
+    """Spares the interpreter two kinds of work that change no result."""
     if os.environ.get("TRITON_INTERPRET") != "1" or not HAS_TRITON:
         yield
         return
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import InterpretedFunction, InterpreterOptions, interpreter_builder
 
-    # Ours use the same `tl` as the kernel that calls them, whose launch has patched it.
-    call = InterpretedFunction.__call__
+    # It patches all of Triton's language for each call of a device function. Once a launch is enough.
+    launch, call, patched = InterpretedFunction.run, InterpretedFunction.__call__, set()
 
-    def patched_already(function, *args, **kwargs):
-        if function.fn.__module__.startswith("amgn_kernels"):
+    def run(kernel, *args, **kwargs):
+        patched.clear()
+        patched.add(kernel.fn.__module__.partition(".")[0])  # All of ours use the same `tl`.
+        return launch(kernel, *args, **kwargs)
+
+    def patch_once(function, *args, **kwargs):
+        module = function.fn.__module__
+        if module in patched or module.partition(".")[0] in patched:
             return function.rewrite()(*args, **kwargs)
+        patched.add(module)
         return call(function, *args, **kwargs)
 
-    with mock.patch.object(InterpretedFunction, "__call__", patched_already):
+    # It also works out whether each integer overflows, and outside its debug mode drops the answer.
+    with (
+        mock.patch.multiple(InterpretedFunction, run=run, __call__=patch_once),
+        mock.patch.object(interpreter_builder, "options", InterpreterOptions(sanitize_overflow=False)),
+    ):
         yield
 
 

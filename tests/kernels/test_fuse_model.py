@@ -138,6 +138,7 @@ def test_a_second_derivative_of_a_dense_layer():
 
 
 @needs_tracing
+@pytest.mark.xdist_group("inductor")
 def test_inductor_compiles_one_graph_for_changing_sizes(models):
     torch.compiler.reset()
     compiled = torch.compile(models[1], fullgraph=COMPILER_TRACES, dynamic=True)

@@ -1,4 +1,4 @@
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import pytest
@@ -17,6 +17,7 @@ from tests.kernels.cases import (
     Target,
     check_hop,
     check_padding,
+    hop_check,
     hop_inputs,
     needs_tracing,
     random_edges,
@@ -44,21 +45,25 @@ def backend_name(request, monkeypatch):
     return "triton"
 
 
+@lru_cache(3)
+def large_check(file, graphs, dim, dtype, device):
+    """Its reference takes seconds, so the instruction sets share it."""
+    edges = torch.from_numpy(np.load(file)["edges"][:graphs]) if file else random_edges(graphs, 110, 0.01)
+    return hop_check(edges, dim, PAPER, dtype, device)
+
+
+@pytest.mark.xdist_group("real graphs")
 def test_real_graphs_at_the_papers_shape(target, dtype, real_data):
-    edges = np.load(real_data / "graphs_256.npz")["edges"][: 1 if target.interpreted else target.graphs(16)]
-    check_hop(target, torch.from_numpy(edges), 20 if target.interpreted else 300, PAPER, dtype)
+    graphs, dim = (1, 20) if target.interpreted else (target.graphs(16), 300)
+    large_check(real_data / "graphs_256.npz", graphs, dim, dtype, target.device)(target.name)
 
 
+@pytest.mark.xdist_group("many graphs")
 def test_enough_graphs_to_change_tiles_and_take_several_rounds(target, dtype):
     if target.interpreted:
         pytest.skip("too slow in the interpreter")
-    check_hop(
-        target,
-        random_edges(target.graphs(161), 110, 0.01),
-        300 if target.device.type == "cuda" else 9,
-        PAPER,
-        dtype,
-    )
+    dim = 300 if target.device.type == "cuda" else 9
+    large_check(None, target.graphs(161), dim, dtype, target.device)(target.name)
 
 
 def test_the_node_limit(target):

@@ -65,6 +65,7 @@ class Both(torch.nn.Module):
         return self.attend(self.update(self.hop(nodes * 2, edges), edges), edges).sin()
 
 
+@pytest.mark.xdist_group("inductor")
 def test_compiles_as_one_graph_for_changing_sizes(target):
     torch.compiler.reset()
     model = Both("auto" if target.name == "cpp" else target.name).to(target.device)

@@ -12,6 +12,7 @@ import signal
 import socket
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 
 import deepspeed
@@ -22,6 +23,7 @@ from safetensors.torch import save_file
 
 from amgn.readers import READERS, reader_type
 from amgn.saving.checkpoint import save_tensors
+from amgn.utils.process import lasting_imports
 from amgn_train import cli
 from amgn_train.checkpoints import restore_weights
 from amgn_train.data import states
@@ -258,10 +260,11 @@ def terminate(out):
 
 
 if __name__ == "__main__":
-    import amgn_train.run  # noqa: F401
-
+    with lasting_imports():  # With those that DeepSpeed and pyarrow make on first use.
+        for module in ("amgn_train.run", "deepspeed.runtime.zero.muon.muon_optimizer", "pandas"):
+            import_module(module)
+        samples.features()
     folder = Path(sys.argv[1])
-    samples.features()
     finish(start(parity, folder))
     finish(start(command, folder / "two-parts", *TWO_PARTS, "zero_stage=3"))
     finish(start(frozen_runs, folder))

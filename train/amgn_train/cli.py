@@ -11,6 +11,7 @@ import typer
 
 from amgn.errors import UserError
 from amgn.utils.command import MAX_COUNT, Command
+from amgn.utils.process import lasting_imports
 from amgn_train import api
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -55,6 +56,8 @@ def main(
     """Train the paragraph selector, any judge, then the reader. The same command resumes a stopped run."""
     if dev and len(dev) > 1:
         raise UserError("--dev takes one file. Score the others with amgn predict and amgn evaluate.")
+    with lasting_imports():
+        import amgn_train.run  # noqa: F401
     # DeepSpeed logs to stdout, which is for the scores.
     with redirect_stdout(sys.stderr):
         scores = api.train(

@@ -100,10 +100,8 @@ def _note(message: str) -> None:
 def _with_reused_selector(recipe: Recipe, source: Path, given: set[str]) -> Recipe:
     """It keeps the settings that it was trained with. Only those that are `ADJUSTABLE` can be set."""
     reused, adjustable = checkpoint.load_config(source).selector, recipe.selector.marked(ADJUSTABLE)
-    theirs, ours = (
-        flatten(run_record(source) | {"selector": reused.model_dump(mode="json")}),
-        flatten(recipe.identity()),
-    )
+    theirs = flatten(run_record(source) | {"selector": reused.model_dump(mode="json")})
+    ours = flatten(recipe.identity())
     for key in sorted(given - {f"selector.{key}" for key in adjustable}):
         trains_it = key.startswith(("selector.", "selector_training.")) or key == "negatives"
         if trains_it and (key not in theirs or theirs[key] != ours.get(key)):
@@ -111,13 +109,11 @@ def _with_reused_selector(recipe: Recipe, source: Path, given: set[str]) -> Reci
                 f"{key} cannot take effect, because the selector of {recipe.selector_from} is reused as it "
                 "was trained. To train one, also set selector_from=null."
             )
-    # The packaged models' top_k is for their own readers.
-    adjusted = recipe.selector.model_fields_set.intersection(adjustable) | (
-        {"top_k"} if source in PACKAGED.values() else set()
-    )
-    return recipe.model_copy(
-        update={"selector": reused.model_copy(update=recipe.selector.model_dump(include=adjusted))}
-    )
+    adjusted = recipe.selector.model_fields_set.intersection(adjustable)
+    if source in PACKAGED.values():  # Their top_k is for their own readers.
+        adjusted.add("top_k")
+    selector = reused.model_copy(update=recipe.selector.model_dump(include=adjusted))
+    return recipe.model_copy(update={"selector": selector})
 
 
 def _settings_of(model: Path) -> dict[str, Any]:

@@ -101,9 +101,7 @@ class QFEReader(JointReader):
         nodes, best = Nodes(example, row), trace[0]
         keys, support = nodes.sentence_keys(), inclusion(trace, len(nodes.sentences))
         answer = read_answer(nodes, output, self.config.rules)
-        cited = sorted(
-            {*best.sentences, *(answer_nodes(nodes, answer) if self.config.rules.cite_answer else ())}
-        )
+        cited = sorted({*best.sentences, *answer_nodes(nodes, answer, self.config.rules)})
         evidence = [Evidence(**nodes.sentences[s], probability=support[s]) for s in cited]
         chain = tuple(
             Step(**nodes.sentences[s], kind="sentence", weight=float(probs[s]))

@@ -107,12 +107,8 @@ class Preparation:
 
         kind = type(component)
         settings = [
-            *(
-                kind.__qualname__,
-                digest_plugin(kind),
-                component.tokenizer.to_str(),
-                component.config.max_length,
-            ),
+            *(kind.__qualname__, digest_plugin(kind)),
+            *(component.tokenizer.to_str(), component.config.max_length),
             component.uses_mentions and _tagger(self._recipe.graph.mentions),
             *(spec.settings, choice.settings, digest_files(learnt)),
         ]

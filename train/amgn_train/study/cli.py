@@ -7,6 +7,7 @@ import typer
 
 from amgn.errors import UserError
 from amgn.utils.command import MAX_COUNT, Command
+from amgn.utils.process import lasting_imports
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -32,10 +33,10 @@ def main(
     ] = None,
 ) -> None:
     """Train the paper's ablations for several seeds, and write their table. The same command resumes."""
-    # Deferred, so that --help does not wait for torch.
-    from amgn_train.data.questions import Questions
-    from amgn_train.recipe_loading import load_recipe
-    from amgn_train.study import jobs, rows, table
+    with lasting_imports():  # Deferred, so that --help does not wait for torch.
+        from amgn_train.data.questions import Questions
+        from amgn_train.recipe_loading import load_recipe
+        from amgn_train.study import jobs, rows, table
 
     chosen = {row.changes: row for row in (rows.ROWS if ablations else [rows.BASE])}
     for row in map(rows.own_row, own or ()):
