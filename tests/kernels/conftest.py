@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from filelock import FileLock
 
 from amgn_kernels import backends
 from amgn_kernels.backends import cpp, cuda
@@ -45,8 +46,12 @@ def dtype(request, target):
 
 @pytest.fixture(scope="session")
 def host_library(tmp_path_factory):
-    library = tmp_path_factory.mktemp("shim") / "cuda_on_host.so"
-    subprocess.run(host_build_command(library), check=True)
+    """Built once for all of xdist's workers."""
+    own = tmp_path_factory.getbasetemp()
+    library = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cuda_on_host.so"
+    with FileLock(library.with_suffix(".lock")):
+        if not library.exists():
+            subprocess.run(host_build_command(library), check=True)
     return ctypes.CDLL(str(library))
 
 
