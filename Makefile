@@ -25,6 +25,8 @@ demo: env
 	$(BIN)/amgn explain amgn/sample/dev.json --id dev-1 --out runs/demo/explanation.html
 	@echo "The explanation is in runs/demo/explanation.html"
 
+test asan rehearse: export PYTHONPATH := $(abspath tests/brief)
+
 test: env
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist loadgroup $(ARGS)
 

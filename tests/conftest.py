@@ -6,11 +6,11 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from amgn.utils.process import lasting_imports
-
 # Triton reads this as it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+# Inductor's own loops are not the subject, and probing for their vectors takes longer than compiling them.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 settings.register_profile(
     "seeded",
@@ -23,10 +23,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_collection():
-    with lasting_imports():
-        return (yield)
+def pytest_collection_finish():
+    gc.set_threshold(700)  # Python's default. Unlike a brief process, this one has whole models to free.
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
+BRIEF = ROOT / "tests/brief"  # For PYTHONPATH.
 
 
 def fresh_clone(folder):
@@ -50,6 +51,4 @@ def python_with(requirements, folder):
     }
     for name, target in links.items():
         (site / name).symlink_to(target)
-    # Its processes are brief, and at Python's default a third of their imports' time goes to collecting.
-    (site / "collect_seldom.pth").write_text("import gc; gc.set_threshold(200_000)\n")
     return folder / "bin/python"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from amgn_kernels.backends import cpp
 from bench.gpu_check import STEPS
-from tests.environments import fresh_clone, python_with
+from tests.environments import BRIEF, fresh_clone, python_with
 
 IMAGE = [
     *("torch", "triton", "setuptools", "numpy", "torch-geometric", "transformers", "matplotlib", "psutil"),
@@ -30,7 +30,7 @@ def rehearse(folder):
     environment = os.environ | {
         "AMGN_CXXFLAGS": "-O0",
         "AMGN_LIBRARIES": ",".join({"portable", *cpp.instruction_sets()}),
-        "PYTHONPATH": "",
+        "PYTHONPATH": str(BRIEF),
     }
     command = [
         "make",

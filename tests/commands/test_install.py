@@ -10,7 +10,7 @@ import pytest
 
 import amgn
 from amgn_kernels.backends import cpp
-from tests.environments import ROOT, fresh_clone, python_with
+from tests.environments import BRIEF, ROOT, fresh_clone, python_with
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_the_kernels_run_with_only_torch(run, tmp_path):
         f"amgn_kernels-{alone['version']}.dist-info",
     }
     command = python_with(alone["dependencies"], tmp_path / "venv"), "-m", "amgn_kernels"
-    environment = {"PYTHONPATH": str(site), "TRITON_INTERPRET": "0"}
+    environment = {"PYTHONPATH": f"{site}:{BRIEF}", "TRITON_INTERPRET": "0"}
     assert "cpp        ok" in run(*command, "doctor", **environment)
     table = run(*command, "bench", "--rehearse", "--no-compile", **environment)
     assert "| sparse " in table and "PyG is not installed" in table
@@ -63,7 +63,10 @@ amgn_train.cli.app(arguments, standalone_mode=False)
 print(amgn_kernels.backend_for("cpu", __import__("torch").float32))
 print(amgn.Pipeline.from_pretrained("model")("Where?", [("Rome", ["In Italy."])]).supporting_facts)
 """
-    assert run(sys.executable, "-c", script, PYTHONPATH=str(site)).splitlines() == ["cpp", "(('Rome', 0),)"]
+    assert run(sys.executable, "-c", script, PYTHONPATH=f"{site}:{BRIEF}").splitlines() == [
+        "cpp",
+        "(('Rome', 0),)",
+    ]
     for folder in ("amgn/starter", "amgn/fast", "amgn/sample", "amgn/explain"):
         packaged, wanted = (
             {p.name for p in (root / folder).rglob("*.*") if p.suffix != ".pyc"} for root in (site, ROOT)
