@@ -3,11 +3,12 @@
 import csv
 import json
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
-from amgn_kernels.backends import cpp
+from amgn_kernels.backends import abi, cpp
 from bench.gpu_check import STEPS
 from tests.environments import BRIEF, fresh_clone, python_with
 
@@ -26,10 +27,12 @@ def rehearse(folder):
         python_with(IMAGE + BROUGHT, folder / "venv"),
         folder / "out",
     )
-    # Unoptimised and without the CUDA library, because this tests the steps and the full build is slow.
+    # This tests the steps, and the full build is slow. So it builds one library, and is lent the wider ones.
+    for name in cpp.instruction_sets()[1:]:
+        shutil.copy(abi.LIBRARIES / f"libamgn_{name}.so", clone / "kernels/amgn_kernels/backends")
     environment = os.environ | {
         "AMGN_CXXFLAGS": "-O0",
-        "AMGN_LIBRARIES": ",".join({"portable", *cpp.instruction_sets()}),
+        "AMGN_LIBRARIES": "portable",
         "PYTHONPATH": str(BRIEF),
     }
     command = [
