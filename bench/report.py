@@ -190,7 +190,9 @@ def _machine(folder: Path, docs: Path) -> Iterable[str]:
     if stamp is None:
         return
     yield f"## {stamp['hardware']}"
-    yield f"Versions: {stamp['versions'].replace(' ', ', ').replace('=', ' ')}."
+    versions = dict.fromkeys(row["versions"] for rows in suites.values() for row in rows)
+    named = "; or ".join(stamp.replace(" ", ", ").replace("=", " ") for stamp in versions)
+    yield f"Versions: {named}." + " Each row of the CSV files names its own." * (len(versions) > 1)
     if suites["fuse"]:
         _chart(suites, docs / f"{folder.name}-bench.png")
         yield f"![The ops and the fused layers beside their baselines]({folder.name}-bench.png)"
