@@ -50,11 +50,10 @@ if __name__ == "__main__":
             sys.exit(subprocess.run(command, cwd=ROOT, env=os.environ | preload).returncode)
     abi.LIBRARIES = Path(sys.argv[1]) / "amgn_kernels/backends"
     skipped = ["triton", "cuda", "reference", *set(cpp.INSTRUCTION_SETS) - set(sys.argv[2:])]
-    large = "(enough_graphs or papers_shape or same_bits_on_every_run)"
     # The dtype changes only how a row is loaded and stored, which the small cases cover.
-    skipped.append(f"({large} and (fp16 or bf16))")
+    skipped.append("((enough_graphs or papers_shape) and (fp16 or bf16))")
     # The portable code differs only in the width of a row's vectors, which they cover too.
     if len(sys.argv[2:]) > 1:
-        skipped.append(f"({large} and portable)")
+        skipped.append("((enough_graphs or papers_shape) and portable)")
     paths = [str(Path(__file__).with_name(name)) for name in TESTS]
     sys.exit(pytest.main(["-q", "--capture=sys", *paths, "-k", f"not ({' or '.join(skipped)})"]))
