@@ -191,7 +191,7 @@ def _machine(folder: Path, docs: Path) -> Iterable[str]:
         return
     yield f"## {stamp['hardware']}"
     versions = dict.fromkeys(row["versions"] for rows in suites.values() for row in rows)
-    named = "; or ".join(stamp.replace(" ", ", ").replace("=", " ") for stamp in versions)
+    named = "; or ".join(text.replace(" ", ", ").replace("=", " ") for text in versions)
     yield f"Versions: {named}." + " Each row of the CSV files names its own." * (len(versions) > 1)
     if suites["fuse"]:
         _chart(suites, docs / f"{folder.name}-bench.png")

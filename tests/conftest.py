@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 from pathlib import Path
@@ -24,6 +25,7 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
+    atexit.register(gc.unfreeze)  # Or Triton would report what the fixture below has frozen as leaks.
     gc.set_threshold(700)  # Python's default. Unlike a brief process, this one has whole models to free.
 
 
